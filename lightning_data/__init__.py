@@ -1,0 +1,33 @@
+"""Your DataLoader means the same on one device or a thousand, interrupted or not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_data.connector.connector import DataConnector
+from lightning_data.integration.fabric import setup_dataloaders
+from lightning_data.loaders.cycling import CycleIterator
+from lightning_data.loaders.sharding import shard
+from lightning_data.memory.sharing import share
+from lightning_data.options import DataOptions
+
+if TYPE_CHECKING:
+    from lightning_data.integration.for_pytorch_lightning import CombinedLoader, Trainer
+
+__all__ = [
+    "CombinedLoader",
+    "CycleIterator",
+    "DataConnector",
+    "DataOptions",
+    "Trainer",
+    "setup_dataloaders",
+    "shard",
+    "share",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports ``pytorch_lightning`` on first use, so that workers and users of ``lightning`` do without it."""
+        if name in ("CombinedLoader", "Trainer"):
+            return getattr(import_module("lightning_data.integration.for_pytorch_lightning"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

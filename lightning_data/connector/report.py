@@ -1,0 +1,77 @@
+"""What happened to the data."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from lightning_data.loaders.context import Split, Tally
+
+_LONG_WAIT = 0.1  # share of the time
+_TIGHT_MEMORY = 90  # percent in use
+_COLUMNS = ("stage", "loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
+
+
+class Report(list[dict[str, Any]]):
+    """One plain dict for each stage and loader. Prints as a table."""
+
+    def __str__(self) -> str:
+        if not self:
+            return "No data has been loaded."
+        table = [_COLUMNS, *map(_cells, self)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+    __repr__ = __str__
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    shares = row["wait_share"]
+    waited = " ".join(f"{share:.0%}" for share in shares)
+    if len(shares) > 4:
+        waited = f"{min(shares):.0%} to {max(shares):.0%} (rank {shares.index(max(shares))})"
+    dropped = f"{row['dropped']}{'' if row['dropped_is_exact'] else '+'}"
+    cells = *(row[name] for name in _COLUMNS[:5]), dropped, row["workers_replaced"], waited, row["advice"] or "-"
+    return tuple(map(str, cells))
+
+
+def wait_share(waited: float, elapsed: float) -> float:
+    return min(waited / elapsed, 1.0) if elapsed > 0 else 0.0
+
+
+def summarise(
+    stage: str, loader: int, tallies: Sequence[tuple[int, Tally]], threads: int, local_ranks: int
+) -> dict[str, Any]:
+    """``tallies`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
+    replicas = list(dict(reversed(tallies)).values())
+    row = {
+        "stage": stage,
+        "loader": loader,
+        "split": tallies[0][1].split.value,
+        "samples": sum(tally.samples for tally in replicas),
+        "repeated": sum(tally.repeated for tally in replicas),
+        "dropped": sum(tally.dropped for tally in replicas),
+        "dropped_is_exact": all(tally.dropped_exact for tally in replicas),
+        "workers_replaced": sum(tally.replaced for _, tally in tallies),
+        "wait_share": [wait_share(tally.waited, tally.elapsed) for _, tally in tallies],
+    }
+    if tallies[0][1].split is Split.SAME:
+        row["repeated"] = sum(tally.samples for tally in replicas[:-1])
+    return {**row, "advice": _advice(row, tallies[0][1], threads, local_ranks)}
+
+
+def _advice(row: dict[str, Any], tally: Tally, threads: int, local_ranks: int) -> str | None:
+    if tally.split is Split.SAME:
+        return "split it with shard()"
+    if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
+        return "if memory ran short, build the dataset with share()"
+    if max(row["wait_share"]) < _LONG_WAIT:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = max(cores // local_ranks - 1, 1)
+    if tally.workers < room:
+        return f"raise num_workers, up to {room}"
+    if tally.stream or threads:
+        return "raise num_workers, or make samples cheaper to load"
+    return "if samples wait on storage, set DataOptions(threads=16)"

@@ -1,0 +1,129 @@
+"""Opens and closes a run inside a rank, and answers the connector's questions about the Trainer."""
+
+import secrets
+from collections import Counter
+from typing import Any
+
+import torch
+
+from lightning_data.connector.run import Run
+from lightning_data.connector.slow import watching_waits
+from lightning_data.connector.sources import HookMemory, shadowed
+from lightning_data.loaders.context import Context, Stage
+from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.distributed import DistributedRanks, is_initialized
+from lightning_data.ranks.node import Node, on_node
+from lightning_data.ranks.through_strategy import StrategyRanks
+
+_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
+
+
+def run_of(trainer: Any) -> Run:
+    run: Run = trainer.data_connector._run
+    return run
+
+
+def connect(strategy: Any) -> Ranks:
+    """A collective."""
+    size = getattr(strategy, "world_size", 1)
+    if size == 1:
+        return Ranks()
+    if is_initialized() and torch.distributed.get_world_size() == size:
+        return DistributedRanks(getattr(strategy, "_timeout", None))  # the user's choice has no public name
+    return StrategyRanks(strategy.global_rank, size, strategy.all_gather)
+
+
+def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:
+    """Rank and number of replicas. A strategy that drives several devices from one process splits nothing."""
+    kwargs = getattr(strategy, "distributed_sampler_kwargs", None)
+    size = getattr(strategy, "world_size", 1)
+    if not kwargs or not (distributed or size > 1):
+        return (strategy.global_rank, size) if size > 1 else (0, 1)
+    return kwargs.get("rank", strategy.global_rank), kwargs.get("num_replicas", size)
+
+
+class Host:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._calls: Counter[str] = Counter()
+        self._repeat = 0
+        self._launch_seed: int | None = None
+        self._reset_seed: int | None = None
+        self.processing = True
+
+    def before_launch(self, method: str) -> None:
+        self._repeat = 0 if method == "fit" else self._calls[method]
+        self._calls[method] += 1
+        self._launch_seed = torch.initial_seed()
+
+    def open(self) -> Run:
+        """Once the ranks exist. What it sets up ends with the run's scope."""
+        trainer, run = self._trainer, run_of(self._trainer)
+        self._reset_seed = torch.initial_seed()
+        ranks = run.ranks = connect(trainer.strategy)
+        run.scope.callback(ranks.close)
+        run.scope.callback(run.release)
+        run.scope.enter_context(ranks.watching())
+        run.repeat = self._repeat
+        run.local_ranks = max(ranks.size // max(trainer.num_nodes, 1), 1)
+        job = ranks.broadcast(secrets.token_hex(8))
+        run.scope.enter_context(on_node(Node(f"{job}/{trainer.node_rank}", run.local_ranks, ranks.rank)))
+        timeout = getattr(trainer.strategy, "_timeout", None)
+        run.scope.enter_context(watching_waits(run.all_feeds, timeout and timeout.total_seconds()))
+        return run
+
+    def remember_hooks(self) -> None:
+        trainer, run = self._trainer, run_of(self._trainer)
+        owner = trainer.lightning_module if trainer.datamodule is None else trainer.datamodule
+        for name in _HOOKS:
+            if trainer._api.is_overridden(name, owner):
+                run.hooks[name] = HookMemory()
+                run.scope.enter_context(shadowed(owner, name, run.hooks[name]))
+
+    def ready(self) -> Run:
+        """A collective, before a loader is prepared."""
+        trainer, run = self._trainer, run_of(self._trainer)
+        chosen = trainer._accelerator_connector  # holds `use_distributed_sampler`
+        run.rank, run.replicas = data_parallel_place(trainer.strategy, chosen.is_distributed)
+        run.split = chosen.use_distributed_sampler and (run.replicas == 1 or bool(trainer.distributed_sampler_kwargs))
+        if run.seeds is None:
+            own = self.own_seed()
+            run.seeds = run.ranks.broadcast(own), own
+        return run
+
+    def own_seed(self) -> int:
+        """The latest that the user set, ignoring DDP's reset, which one device does not make."""
+        seed = torch.initial_seed()
+        return self._launch_seed if seed == self._reset_seed and self._launch_seed is not None else seed
+
+    def loose_context(self, stage: Stage) -> Context:
+        epoch = self._trainer.current_epoch
+        return self.ready().context(
+            stage, "the loader passed to `prepare_dataloader`", -1, pad=stage == "train", epoch=epoch
+        )
+
+    def process(self, loader: Any) -> Any:
+        if not self.processing:
+            return loader
+        self._trainer._api.seed_workers(loader, self._trainer.global_rank)
+        return self._trainer.strategy.process_dataloader(loader)
+
+
+class ConnectorMixin:
+    """Over Lightning's connector, which still attaches the sources."""
+
+    trainer: Any
+
+    def prepare_data(self) -> None:
+        """As Lightning's, whose barrier would hold a failing rank until the slowest is done."""
+        trainer, api = self.trainer, self.trainer._api
+        ranks = trainer._host.open().ranks if trainer.data_connector._running else Ranks()
+        for owner, call in ((trainer.datamodule, api.call_datamodule), (trainer.lightning_module, api.call_module)):
+            if owner is not None and api.is_overridden("prepare_data", owner):
+                with ranks.together("`prepare_data`"):
+                    if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
+                        with on_node(Node()):
+                            call(trainer, "prepare_data")
+        if trainer.data_connector._running:
+            trainer._host.remember_hooks()
+            ranks.setting_up("`setup`")

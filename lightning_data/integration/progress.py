@@ -1,0 +1,117 @@
+"""Follows the training loop, so that at any moment it can name the point from which a resumed run goes on."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from lightning_data.loaders.epoch import Epoch
+from lightning_data.loaders.feed import Position
+from lightning_data.workers.seeding import Snapshot, tensor_from_text, to_text
+
+
+class Next(Enum):
+    """What a run does first when it goes on. The values are stored."""
+
+    EPOCH = "epoch"  # start the epoch
+    BATCH = "batch"  # fetch a batch
+    VALIDATION = "validation"  # validate, then finish the step
+    STEP_END = "step end"  # step plateau schedulers, and count the step for loggers
+    EPOCH_END = "epoch end"  # step the last epoch's plateau schedulers, then start the epoch
+
+
+class RandomState(NamedTuple):
+    """The generators that a model draws from."""
+
+    host: Snapshot
+    device: torch.Tensor | None
+
+    @classmethod
+    def take(cls, device: torch.device) -> Self:
+        module = _generator_module(device)
+        return cls(Snapshot.take(), module and module.get_rng_state(device))
+
+    def restore(self, device: torch.device) -> None:
+        self.host.restore()
+        if self.device is not None and (module := _generator_module(device)):
+            module.set_rng_state(self.device, device)
+
+    def encode(self, device: torch.device) -> dict[str, Any]:
+        on_device = {} if self.device is None else {device.type: to_text(self.device.numpy().tobytes())}
+        return {**self.host.encode(), **on_device}
+
+    @classmethod
+    def decode(cls, stored: dict[str, Any], device: torch.device) -> Self:
+        on_device = stored.get(device.type)
+        return cls(Snapshot.decode(stored), on_device and tensor_from_text(on_device))
+
+
+def _generator_module(device: torch.device) -> Any:
+    return getattr(torch, device.type) if device.type in ("cuda", "mps", "xpu") else None
+
+
+class Mark(NamedTuple):
+    next: Next
+    epoch: int
+    batch: int  # done in the epoch
+    total_batches: int
+    logged_steps: int
+    random: RandomState
+    positions: tuple[Position, ...]
+    finished: bool = False  # the epoch's data is used up, and `positions` are the next epoch's
+
+
+@dataclass
+class Progress:
+    trainer: Any
+    data: Epoch | None = None  # while the epoch's batches run
+    window: Mark | None = None  # the start of the accumulation window: a checkpoint holds no gradients
+    fixed: Mark | None = None  # holds until the next epoch starts, or its first batch
+    epoch_random: RandomState | None = None  # before this epoch's `on_train_epoch_start`
+    build_random: RandomState | None = None  # before the training loaders were reloaded
+    began: tuple[int, int] | None = None  # batches and optimizer steps when the current step began
+    validation: tuple[RandomState, bool] | None = None  # before it, and whether it was on schedule
+    validated: bool = False
+    ending: bool = False  # in `on_train_epoch_end`
+    final: dict[str, Any] | None = None  # the state of all ranks when `fit` ended
+
+    def random(self) -> RandomState:
+        return RandomState.take(self.trainer.strategy.root_device)
+
+    def mark(self, next_: Next, random: RandomState | None = None, ahead: int = 0) -> Mark:
+        fit = self.trainer.fit_loop
+        batches, data = fit.epoch_loop.batch_progress, self.data
+        counts = batches.total.processed + ahead, fit.epoch_loop._batches_that_stepped, random or self.random()
+        epoch = fit.epoch_progress.current.processed
+        if data is None:
+            loaders = fit._combined_loader
+            starts = tuple(feed.start for feed in loaders.feeds) if loaders is not None else ()
+            inside = next_ not in (Next.EPOCH, Next.EPOCH_END)  # a finished epoch, entered again after a resume
+            return Mark(next_, epoch, batches.current.processed * inside, *counts, starts, inside)
+        finished = bool(batches.is_last_batch)
+        positions = data.next_starts() if finished else data.positions
+        return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished)
+
+    def now(self) -> Mark:
+        if self.fixed is not None:
+            return self.fixed
+        loop = self.trainer.fit_loop.epoch_loop
+        if self.window is None:
+            return self.mark(Next.EPOCH_END if self.ending else Next.EPOCH)
+        if loop._should_accumulate():
+            return self.window
+        if self.began is None:
+            return self.mark(Next.BATCH)
+        ahead = int(loop.batch_progress.current.processed == self.began[0])
+        if ahead and loop.global_step == self.began[1]:  # the optimizer has not stepped yet
+            return self.window
+        if self.validation is None:
+            return self.mark(Next.VALIDATION if loop.validation_is_scheduled() else Next.STEP_END, ahead=ahead)
+        before, scheduled = self.validation
+        if scheduled and self.validated:
+            return self.mark(Next.STEP_END)
+        return self.mark(Next.VALIDATION if scheduled else Next.STEP_END, before)
+
+    def __reduce__(self) -> Any:
+        return Progress, (self.trainer,)

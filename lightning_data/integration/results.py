@@ -1,0 +1,109 @@
+"""Keeps ``self.log`` exact in evaluation, where ranks run different numbers of steps."""
+
+from typing import Any
+
+import torch
+
+from lightning_data.ranks.base import Ranks
+
+_SETTINGS = (
+    "name",
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "enable_graph",
+    "add_dataloader_idx",
+    "metric_attribute",
+)
+
+
+class ResultsMixin(dict[str, Any]):
+    """Over the collection in which an evaluation loop keeps what was logged."""
+
+    dataloader_idx: int | None
+    log: Any
+    valid_items: Any
+    stepping = False  # in a step that other ranks may not have
+    muted = False
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        entry = self[key]
+        if self.muted:
+            return
+        sync = entry.meta.sync
+        local = self.stepping and entry.meta.on_step and sync.should
+        if local:
+            sync.should = False
+        try:
+            super().update_metrics(key, value, batch_size)  # type: ignore[misc]
+        finally:
+            if local:
+                sync.should = True
+
+    def metrics(self, on_step: bool) -> Any:
+        if not on_step:
+            for _, entry in self.valid_items():
+                if entry.is_tensor and entry.meta.is_mean_reduction:
+                    # Lightning averages this count over ranks, and would truncate an integer.
+                    entry.cumulated_batch_size = entry.cumulated_batch_size.to(entry.value.dtype)
+        return super().metrics(on_step)  # type: ignore[misc]
+
+    def level(self, trainer: Any, ranks: Ranks, idle: bool) -> None:
+        """A collective. Gives all ranks the same synced entries in the same order.
+
+        An ``idle`` rank, which had no samples, also takes over the entries that are not synced.
+        """
+        own = {key: _describe(entry) for key, entry in self.valid_items() if _is_for_all(entry)}
+        wanted: dict[str, dict[str, Any]] = {}
+        for entries in ranks.gather(own):
+            wanted.update({key: entry for key, entry in entries.items() if key not in wanted})
+        for key, entry in wanted.items():
+            synced = entry["value"] is None
+            if (key not in own and (synced or idle) and self._add(trainer, key, entry)) or key in own:
+                self[key] = self.pop(key)
+                if synced and entry["dtype"] is not None:
+                    self[key].value = self[key].value.to(entry["dtype"])
+
+    def _add(self, trainer: Any, key: str, entry: dict[str, Any]) -> bool:
+        module = trainer.lightning_module
+        value = torch.zeros((), device=module.device)
+        if entry["dtype"] is None:
+            value = dict(module.named_modules()).get(entry["settings"]["metric_attribute"])  # type: ignore[assignment]
+            if value is None:
+                return False
+        self.muted = True
+        try:
+            self.log(value=value, sync_dist_fn=trainer.strategy.reduce, batch_size=1, **entry["settings"])
+        finally:
+            self.muted = False
+        added = self[key]
+        added.has_reset, added._update_count, added._computed = False, 1, None
+        if entry["dtype"] is None:
+            added.value = value
+        elif entry["value"] is not None:
+            added.value = entry["value"].to(module.device)
+            added.cumulated_batch_size = entry["count"].to(module.device)
+        return True
+
+
+def _is_for_all(entry: Any) -> bool:
+    return bool(entry.meta.on_epoch and entry.meta.sync.group is None and not entry.meta.sync.rank_zero_only)
+
+
+def _describe(entry: Any) -> dict[str, Any]:
+    meta = entry.meta
+    suffixed = meta.add_dataloader_idx and meta.dataloader_idx is not None
+    settings = {name: getattr(meta, name) for name in _SETTINGS}
+    settings.update(
+        fx=meta.fx.rpartition(".")[0] if suffixed else meta.fx,
+        reduce_fx=meta.reduce_fx.__name__,
+        sync_dist=meta.sync.should,
+    )
+    alone = entry.is_tensor and not meta.sync.should
+    return {
+        "settings": settings,
+        "dtype": entry.value.dtype if entry.is_tensor else None,
+        "value": entry.value.detach().cpu() if alone else None,
+        "count": getattr(entry, "cumulated_batch_size", torch.ones(())).cpu() if alone else None,
+    }

@@ -1,0 +1,58 @@
+"""Keeps ``self.all_gather`` working at an epoch's end, where ranks now hold different numbers of outputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_data.connector.sources import shadowed
+from lightning_data.loaders.context import Context
+from lightning_data.loaders.structure import children, rebuilt
+
+
+@contextmanager
+def padding_gathers(trainer: Any, context: Context) -> Iterator[None]:
+    """Fills short tensors and lists with repeats, as padding the data would have."""
+    ranks = context.ranks
+
+    def tell() -> None:
+        context.warn(
+            "gather",
+            f"`all_gather` met unequal lengths after {context.name}, because each sample is evaluated once. The shorter"
+            " ones are filled with repeats, so a metric computed from the result is not exact. Use a torchmetrics"
+            " object or `self.log(..., sync_dist=True)`, or drop the repeats by sample id.",
+        )
+
+    def fill_lists(data: Any) -> Any:
+        contents = children(data)
+        if contents is None:
+            return data
+        if type(data) in (list, tuple):
+            most, least = ranks.largest([len(contents), -len(contents)])
+            if most != -least and least:
+                tell()
+                contents += contents[-1:] * (most - len(contents))
+        return rebuilt(data, [fill_lists(child) for child in contents])
+
+    def gather_collection(gather: Callable[..., Any], data: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return gather(fill_lists(data) if _is_world(group) else data, group, *args, **kwargs)
+
+    def gather_tensor(gather: Callable[..., Any], tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _is_world(group) and isinstance(tensor, torch.Tensor) and tensor.ndim:
+            most, least = ranks.largest([len(tensor), -len(tensor)])
+            if most != -least:
+                tell()
+                longest = ranks.largest([ranks.rank if len(tensor) == most else -1])[0]
+                row = ranks.broadcast(tensor[:1].detach().cpu().clone(), longest).to(tensor.device)
+                own = [tensor] if len(tensor) else []
+                tensor = torch.cat(own + [tensor[:1] if own else row] * (most - len(tensor)))
+        return gather(tensor, group, *args, **kwargs)
+
+    with shadowed(trainer.lightning_module, "all_gather", gather_collection):
+        with shadowed(trainer.strategy, "all_gather", gather_tensor):
+            yield
+
+
+def _is_world(group: Any) -> bool:
+    return group is None or group is torch.distributed.group.WORLD

@@ -1,0 +1,1 @@
+"""A rank's copy of a user's loader, streams, and passes over one loader or several."""

@@ -1,0 +1,68 @@
+"""What preparing and reading a loader need to know about the run, and what they write down."""
+
+import warnings
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from lightning_data.options import DataOptions
+from lightning_data.ranks.base import Ranks
+
+Stage = Literal["train", "val", "test", "predict"]
+
+
+class Split(Enum):
+    """How a loader is divided among ranks, and why. The values appear in the report."""
+
+    ALONE = "one device"
+    SAMPLES = "by samples"
+    BATCHES = "by batches"
+    MEMBERS = "each member by itself"
+    SHARD = "by shard()"
+    OWN = "splits itself"
+    DISAGREES = "whole: its sampler differs by rank"
+    OFF = "whole: splitting is off"
+    SAME = "whole: same data on all ranks"
+    UNKNOWN = "whole: data differs by rank"
+
+
+@dataclass
+class Tally:
+    """One rank's count for one loader, over a run."""
+
+    split: Split = Split.ALONE
+    workers: int = 0
+    stream: bool = False
+    samples: int = 0
+    repeated: int = 0
+    dropped: int = 0
+    dropped_exact: bool = True
+    replaced: int = 0
+    waited: float = 0.0
+    elapsed: float = 0.0
+    said: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Context:
+    stage: Stage
+    name: str = "the loader"
+    ranks: Ranks = field(default_factory=Ranks)
+    rank: int = 0  # among the data-parallel replicas: ranks that share a model have the same
+    replicas: int = 1
+    split: bool = True
+    options: DataOptions = field(default_factory=DataOptions)
+    pad: bool = True
+    overfit: bool = False
+    epoch: int = 0
+    salt: str = ""  # tells this loader's seeds from another's
+    shared_seed: int = 0
+    own_seed: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def warn(self, kind: str, message: str, everywhere: bool = False) -> None:
+        """Once for this loader, and on rank 0 only, unless it is news that only this rank has."""
+        if kind not in self.tally.said:
+            self.tally.said.add(kind)
+            if everywhere or self.ranks.rank == 0:
+                warnings.warn(message, stacklevel=2)

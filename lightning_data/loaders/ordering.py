@@ -1,0 +1,208 @@
+"""The global order of one indexable loader, epoch by epoch, and this rank's share of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice, tee
+from typing import Any
+
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_data.loaders.anatomy import IndexSource, follows_epochs, generators_in, samplers_in, trial_copy
+from lightning_data.loaders.drawing import Draw, computed_order
+from lightning_data.loaders.lap import Lap
+from lightning_data.order.dealing import count_steps, deal
+from lightning_data.order.keys import mix
+from lightning_data.order.layout import Layout, Tail
+from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.workers import generators
+from lightning_data.workers.jobs import Ticket
+
+_PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare
+_HEAD = 8  # entries by which a resumed pass is recognised
+_CYCLE_EPOCHS = 1_000_003
+_COMPARABLE = 10**6
+
+
+class Ordering:
+    def __init__(self, source: IndexSource, dataset: object, decoy: object) -> None:
+        self.source, self.sampler = source, source.sampler
+        self._dataset, self._decoy = dataset, decoy
+        self.rank, self.replicas = 0, 1  # stays so for an order that is not dealt out
+        self.tail = Tail.PAD
+        self.blocks = False
+        self.fixed = False  # the same order in every epoch
+        self.eager = False  # draw each pass whole, since the loader may ask for indices from another thread
+        self.continuous = False  # passes follow one another without regard to epochs
+        self.seed = 0
+        self.fetch_seed = 0
+        self.generator_states = [generators.encode(held) for held in generators_in(samplers_in(self.sampler))]
+        self.epoch = 0
+        self.history: dict[int, tuple[int, Draw | int]] = {}  # per epoch: passes, and how far the last was drawn
+        self._draw: Draw | None = None  # the epoch's first, which has seen `set_epoch`
+        self._armed: Lap | None = None
+        self._unarmed = 0
+        self._reshuffles: bool | None = None
+
+    def stop_shuffling(self) -> None:
+        if isinstance(self.sampler, RandomSampler):
+            self.sampler = SequentialSampler(self.sampler.data_source)
+        self.fixed = True
+
+    @property
+    def is_computed(self) -> bool:
+        return computed_order(self.sampler, 0) is not None
+
+    @property
+    def distributed_sampler(self) -> Any:
+        return next((part for part in samplers_in(self.source.whole) if isinstance(part, DistributedSampler)), None)
+
+    @property
+    def layout(self) -> Layout:
+        batcher = self.source.batcher
+        if batcher is None:
+            return Layout(self.rank, self.replicas, batching=False, divisible=self.source.slot == "batch_sampler")
+        blocks = self.blocks or (batcher.drop_last and self.tail is not Tail.PAD)  # such users count on full batches
+        return Layout(self.rank, self.replicas, batcher.batch_size, drop_last=batcher.drop_last, blocks=blocks)
+
+    def entries(self) -> int | None:
+        if order := computed_order(self.sampler, 0):
+            return order.length
+        return self._new_draw(self.sampler, self.epoch, 0).length()
+
+    def steps(self, start: int = 0) -> int | None:
+        entries = self.entries()
+        return None if entries is None else count_steps(max(entries - start, 0), self.layout, self.tail)
+
+    def _key(self, epoch: int, cycle: int) -> int:
+        return mix(self.seed, "order", *((0, 0) if self.fixed else (epoch, cycle)))
+
+    def _new_draw(self, sampler: Any, epoch: int, cycle: int) -> Draw:
+        first = self.fixed or epoch == cycle == 0  # it follows the user's generators; later ones derive from them
+        key = mix(self._key(epoch, cycle), str(self.generator_states))
+        return Draw(sampler, key, self.generator_states if first else None)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._reshuffles = epoch, None
+        self._unarmed = self._unarmed if self.continuous else 0
+        self._draw = self._new_draw(self.sampler, epoch, 0)
+        self._draw.set_epoch(samplers_in(self._decoy, self.source.whole), 0 if self.fixed else epoch)
+
+    def prefix(self) -> int:
+        """A digest of how the order begins, taken from a copy of the sampler."""
+        if isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__"):
+            self.sampler, twin = tee(self.sampler)
+        else:
+            twin = trial_copy(self.sampler, self._dataset)
+        draw = self._new_draw(twin, self.epoch, 0)
+        draw.set_epoch(samplers_in(twin), self.epoch)
+        count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
+        return fingerprint([draw.length(), *islice(draw.entries(count), count)])
+
+    def lap(self, cycle: int, start: int = 0, number: int = 0, tail: Tail | None = None) -> Lap:
+        """A pass that the caller follows. ``start`` counts entries, and ``number`` this rank's batches."""
+        draw = None
+        if not self.is_computed:
+            draw = self._draw_for(cycle)
+            self.history = {epoch: (laps, _asked(last)) for epoch, (laps, last) in self.history.items()}
+            self.history[self.epoch] = cycle + 1, draw
+        lap = self._lap(self.epoch, cycle, draw, start, number, tail or self.tail)
+        lap.followed = True
+        return lap
+
+    def _draw_for(self, cycle: int) -> Draw:
+        draw, self._draw = self._draw, None
+        if draw is None or cycle:
+            draw = self._new_draw(self.sampler, self.epoch, cycle)
+        if cycle and self._reshuffles_by_epoch():
+            draw.set_epoch(samplers_in(self.source.whole), self.epoch + cycle * _CYCLE_EPOCHS)
+        return draw
+
+    def _lap(self, epoch: int, cycle: int, draw: Draw | None, start: int, number: int, tail: Tail) -> Lap:
+        layout, key = self.layout, mix(self.fetch_seed, epoch, cycle)
+        if draw is None:
+            order = computed_order(self.sampler, self._key(epoch, cycle))
+            assert order is not None
+            return Lap(deal(order, layout, tail, start), self.epoch, key, number, computed=True)
+        entries = draw.entries(layout.span)
+        head = list(islice(entries, _HEAD))
+        rest = list(entries) if self.eager and draw.length() is not None else entries
+        lap = Lap(deal(chain(head, rest), layout, tail, start), self.epoch, key, number)
+        lap.head = fingerprint(head)
+        return lap
+
+    def _reshuffles_by_epoch(self) -> bool:
+        """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
+        if self._reshuffles is None:
+            listens = any(map(follows_epochs, samplers_in(self.source.whole))) and not self.fixed
+            self._reshuffles = listens and (self.distributed_sampler is not None or self._only_reorders())
+        return self._reshuffles
+
+    def _only_reorders(self) -> bool:
+        def contents(epoch: int) -> Counter[Any]:
+            twin = trial_copy(self.sampler, self._dataset)
+            draw = self._new_draw(twin, self.epoch, 0)
+            draw.set_epoch(samplers_in(twin), epoch)
+            entries = islice(draw.entries(_PREFIX_INDICES), _COMPARABLE)
+            return Counter(map(str, chain.from_iterable(entries) if self.layout.divisible else entries))
+
+        try:
+            return contents(self.epoch) == contents(self.epoch + _CYCLE_EPOCHS)
+        except (LookupError, ValueError, OverflowError, OSError):  # the sampler knows no such epoch
+            return False
+
+    def arm(self, lap: Lap | None) -> None:
+        """The next reader of the loader's indices gets this lap."""
+        self._armed = lap
+
+    def tickets(self, arrays: bool = False) -> Iterator[Ticket]:
+        """The armed lap, or one of its own for code that iterates the loader by itself."""
+        lap, self._armed = self._armed, None  # a generator, because torch makes iterators that it never reads
+        if lap is None:
+            epoch, cycle = 0 if self.continuous else self.epoch, -self._unarmed
+            self._unarmed += 1
+            draw = None if self.is_computed else self._new_draw(self.sampler, epoch, cycle)
+            lap = self._lap(epoch, cycle, draw, 0, 0, self.tail)
+        yield from lap.tickets(arrays)
+
+    def past(self, before: int) -> list[list[int]]:
+        """Runs of like epochs, as [first epoch, epochs, passes in each, entries asked for in its last pass]."""
+        runs: list[list[int]] = []
+        for epoch, (laps, last) in sorted(self.history.items()):
+            if epoch >= before:
+                break
+            if runs and runs[-1][0] + runs[-1][1] == epoch and runs[-1][2:] == [laps, _asked(last)]:
+                runs[-1][1] += 1
+            else:
+                runs.append([epoch, 1, laps, _asked(last)])
+        return runs
+
+    def relive(self, past: list[list[int]]) -> None:
+        """Brings a sampler that changes as it runs, say by shuffling a list in place, to where it was."""
+        changes = True
+        for first, epochs, laps, asked in past:
+            for epoch in range(first, first + epochs):
+                self.set_epoch(epoch)
+                self.history[epoch] = laps, asked
+                if changes:
+                    before = self._sampler_state()
+                    self.skip_cycles(laps, asked)
+                    changes = before != self._sampler_state()
+
+    def skip_cycles(self, cycles: int, last_asked: int | None = None) -> None:
+        if not self.is_computed:
+            for cycle in range(cycles):
+                for _ in self._draw_for(cycle).entries(_PREFIX_INDICES, last_asked if cycle == cycles - 1 else None):
+                    pass
+
+    def _sampler_state(self) -> object:
+        held = [value for part in samplers_in(self.sampler) for value in getattr(part, "__dict__", {}).values()]
+        if isinstance(self.sampler, Iterator) or any(isinstance(value, Iterator) for value in held):
+            return object()  # cannot be looked into, so never the same
+        return fingerprint([value for value in held if value is not self._dataset])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_draw": None, "_armed": None, "history": {}}
+
+
+def _asked(last: Draw | int) -> int:
+    return last if isinstance(last, int) else last.asked

@@ -1,0 +1,47 @@
+"""Keeps a loader's own ``state_dict`` as of the batch consumed, although we read one batch ahead."""
+
+import copy
+import time
+from typing import Any
+
+from lightning_data.loaders.feed import Feed, OwnState
+from lightning_data.workers.seeding import Snapshot
+
+_CHEAP = 0.005  # seconds: a state that takes no longer is kept for every batch
+_SHARE = 0.05  # of the time, for a dearer one; a resume then reads and skips the batches since
+
+
+class StateKeeper:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._due = 0.0
+
+    def after_batch(self, batches: int, random: Snapshot | None, previous: OwnState | None) -> OwnState | None:
+        started = time.perf_counter()
+        if self._feed.outer is not self._feed.loader or started < self._due:  # a wrapper may have read far ahead
+            return previous
+        state = OwnState(self._state(), batches, random=random)
+        cost = time.perf_counter() - started
+        self._due = started + cost / _SHARE if cost > _CHEAP else 0.0
+        return state
+
+    def after_pass(self, finished: bool) -> OwnState:
+        return OwnState(self._state(), 0, finished)
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self._feed.loader.state_dict())
+
+    def load(self, own: OwnState) -> None:
+        loader = self._feed.loader
+        try:
+            loader.load_state_dict(copy.deepcopy(own.state))
+            if not own.at and not own.finished:
+                iter(loader)  # takes up the pass that was cut short, so that the next call does what it did then
+        except Exception as error:
+            if own.at:
+                raise
+            self._feed.context.warn(
+                "state",
+                f"The state that {self._feed.name} had after the checkpoint's last epoch does not fit it now ({error!r})."
+                " It starts afresh, which is right for new data.",
+            )

@@ -1,0 +1,122 @@
+"""A loader's position as plain data, and the way back from it."""
+
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_data.loaders.anatomy import length_of
+from lightning_data.loaders.feed import Feed, OwnState, Position
+from lightning_data.loaders.passes import RESUME_CURE
+from lightning_data.workers.seeding import Snapshot
+
+
+def describe(feed: Feed) -> dict[str, Any]:
+    """What the position of this epoch refers to."""
+    loader, ordering = feed.loader, feed.ordering
+    facts = dict(feed.identity)
+    if ordering is None:
+        facts.update(loader=type(feed.original).__name__, length=length_of(loader))
+        return facts
+    sampler = ordering.sampler
+    entries = len(sampler.dataset) if type(sampler) is DistributedSampler else ordering.entries()  # type: ignore[arg-type]
+    facts.update(
+        {"dataset length": length_of(feed.dataset), "sampler": type(sampler).__name__, "sampler length": entries}
+    )
+    if type(sampler) is DistributedSampler:
+        facts["sampler settings"] = f"shuffle={sampler.shuffle}, seed={sampler.seed}"
+    elif ordering.is_computed:
+        facts["sampler settings"] = f"replacement={getattr(sampler, 'replacement', False)}"
+    return facts
+
+
+def shape(feed: Feed) -> dict[str, Any]:
+    """What may change if the position can be traced to a global order."""
+    ordering = feed.ordering
+    facts = {"number of ranks": feed.context.replicas, "batch size": getattr(feed.loader, "batch_size", None)}
+    if ordering is None:
+        facts["number of workers"] = getattr(feed.loader, "num_workers", None)
+    elif ordering.layout.batching:
+        facts["batch size"] = ordering.layout.width
+    return facts
+
+
+def store(feed: Feed, position: Position, epoch: int) -> dict[str, Any]:
+    own, ordering = position.own, feed.ordering
+    return {
+        "data": describe(feed),
+        "shape": shape(feed),
+        "global": ordering is not None and (feed.dealt or feed.context.replicas == 1),
+        "seed": feed.seed,
+        "shard_seed": feed.shard_seed,
+        "cycle": position.cycle,
+        "batches": position.batches,
+        "entries": position.entries,
+        "head": position.head,
+        "before": position.before,
+        "generators": position.generators if ordering is None else ordering.generator_states,
+        "past": [] if ordering is None else ordering.past(epoch),
+        "own": own and {"at": own.at, "finished": own.finished, "random": own.random and own.random.encode()},
+        "own_state": own and own.state,
+    }
+
+
+def for_another_rank(record: dict[str, Any]) -> dict[str, Any]:
+    """For a rank whose own record is missing. The counts hold, since ranks step together; a loader's state does not."""
+    if record["global"]:
+        return record
+    return {**record, "own": None, "own_state": None, "head": None, "generators": None, "foreign": True}
+
+
+def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
+    """Before the epoch is set."""
+    if not record.get("foreign") or feed.context.own_seed == feed.context.shared_seed:
+        feed.reseed(record["seed"])
+    feed.shard_seed = record["shard_seed"]
+    ordering = feed.ordering
+    if ordering is not None and type(ordering.sampler).__name__ == record["data"].get("sampler"):
+        if record["generators"] is not None:
+            ordering.generator_states = record["generators"]
+        if length_of(feed.dataset) == record["data"]["dataset length"]:
+            ordering.relive(record["past"])
+
+
+def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
+    """After the epoch is set. Returns whether the position is now counted in steps of another shape."""
+    own = record["own"]
+    position = Position(
+        *(record[name] for name in ("cycle", "batches", "entries", "head", "before")),
+        own=own
+        and OwnState(record["own_state"], own["at"], own["finished"], own["random"] and Snapshot.decode(own["random"])),
+        generators=record["generators"] if feed.ordering is None else None,
+    )
+    data, form = _differences(record["data"], describe(feed)), _differences(record["shape"], shape(feed))
+    if record.get("foreign"):
+        data = []  # another rank's, which may differ from this one's
+    if not position.batches and not position.cycle:  # between epochs, anything may change
+        feed.start, feed.restored = (Position(), False) if data or form else (position, True)
+        return False
+    if form and feed.ordering is not None and position.entries is not None:
+        reshaped = _reshaped(feed, record, position)
+        if reshaped is not None:
+            position, form = reshaped, []
+    if data or form:
+        raise RuntimeError(f"Cannot resume {feed.name} inside its epoch: {'; '.join(data + form)}. {RESUME_CURE}")
+    if feed.ordering is not None:
+        feed.ordering.skip_cycles(position.cycle)
+    feed.start, feed.restored = position, True
+    return record["shape"] != shape(feed)
+
+
+def _reshaped(feed: Feed, record: dict[str, Any], position: Position) -> Position | None:
+    assert feed.ordering is not None and position.entries is not None
+    before, now = record["shape"]["number of ranks"], feed.context.replicas
+    if before == now or (record["global"] and (feed.dealt or now == 1) and feed.ordering.distributed_sampler is None):
+        return position
+    if type(feed.ordering.sampler) is DistributedSampler and position.entries * before % now == 0:
+        return position._replace(entries=position.entries * before // now, head=None)  # its ranks take turns too
+    return None
+
+
+def _differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    names = [name for name in {**then, **now} if then.get(name) != now.get(name)]
+    return [f"its {name} was {then.get(name)} and is now {now.get(name)}" for name in names]

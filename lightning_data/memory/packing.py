@@ -1,0 +1,171 @@
+"""Writes an object into a segment, and reads it back as views.
+
+Layout: the storages, arrays and records; then a pickle of the rest; then that pickle's offset.
+"""
+
+import io
+import mmap
+import pickle
+import struct
+from array import array
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from lightning_data.memory.segment import Segment, Writer, new_file
+from lightning_data.memory.views import (
+    SharedList,
+    array_at,
+    bytes_of,
+    geometry,
+    is_plain,
+    loads,
+    storage_at,
+    tensor_over,
+)
+from lightning_data.ranks.pickling import CopyingPickler, UnpicklableError
+
+_FOOTER = struct.Struct("q")
+_LONG = 1000  # records
+_BULKY = 2**20  # bytes in a shorter list of strings
+_SAMPLE = 16
+
+
+def pack(obj: object) -> int:
+    """Returns the descriptor of a sealed file."""
+    with new_file() as (fd, writer):
+        packer = _Packer(writer)
+        packer.store_lists(obj, set())
+        buffer = io.BytesIO()
+        pickler = _RootPickler(buffer, packer)
+        try:
+            pickler.dump(obj)
+        except (TypeError, pickle.PicklingError) as error:
+            raise UnpicklableError(
+                f"`share` cannot send the `{type(pickler.latest).__qualname__}` in its factory's result to other"
+                f" processes ({error}). Share the data alone, and open files and connections outside the factory."
+            ) from error
+        writer.append(_FOOTER.pack(writer.append(buffer.getbuffer())))
+    return fd
+
+
+def unpack(fd: int) -> Any:
+    """Takes over the descriptor."""
+    segment = Segment(fd)
+    stop = len(segment) - _FOOTER.size
+    return loads(segment, _FOOTER.unpack_from(segment, stop)[0], stop, _load_root)
+
+
+class _RootUnpickler(pickle.Unpickler):
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def _load_root(data: bytes) -> Any:
+    return _RootUnpickler(io.BytesIO(data)).load()
+
+
+class _Later:
+    """Pickles as a call."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+class _Packer:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._stored: dict[tuple[int, int], tuple[object, _Later]] = {}  # keeps its keys' addresses in use
+        self.lists: dict[int, _Later] = {}
+
+    def reduce(self, obj: Any) -> Any:
+        if is_plain(obj) and obj.numel():
+            return tensor_over, (self._storage(obj.untyped_storage()), *geometry(obj))
+        if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.mode == "r":
+            order = "F" if np.isfortran(obj) else "C"  # the page cache already shares it
+            return np.memmap, (obj.filename, obj.dtype, "r", obj.offset, obj.shape, order)
+        if type(obj) in (np.ndarray, np.memmap) and obj.nbytes and not obj.dtype.hasobject:
+            dense = obj if obj.flags.forc else np.ascontiguousarray(obj)
+            offset = self._writer.append(dense.ravel("K").view(np.uint8))
+            return array_at, (None, offset, dense.shape, dense.dtype, dense.strides)
+        return NotImplemented
+
+    def _storage(self, storage: torch.UntypedStorage) -> _Later:
+        key = storage.data_ptr(), storage.nbytes()
+        if key not in self._stored:
+            offset = self._writer.append(bytes_of(storage))
+            self._stored[key] = storage, _Later(storage_at, None, offset, storage.nbytes())
+        return self._stored[key][1]
+
+    def store_lists(self, obj: Any, seen: set[int]) -> None:
+        """Finds long lists in containers and attributes, but not in objects that pickle in a way of their own."""
+        if isinstance(obj, str | bytes | int | float | type) or id(obj) in seen:
+            return
+        seen.add(id(obj))
+        if type(obj) is list and _is_long(obj) and _stand_alone(obj):
+            self.lists[id(obj)] = self._records(obj)
+        elif isinstance(obj, list | tuple | dict):
+            for child in obj.values() if isinstance(obj, dict) else obj:
+                self.store_lists(child, seen)
+        elif type(obj).__reduce_ex__ is object.__reduce_ex__ and type(obj).__reduce__ is object.__reduce__:
+            if isinstance(obj, torch.utils.data.Dataset) or not (callable(obj) or hasattr(obj, "__setstate__")):
+                self.store_lists(getattr(obj, "__dict__", 0), seen)
+
+    def _records(self, records: list[Any]) -> _Later:
+        block, offsets = io.BytesIO(), array("q", [0])
+        pickler = _RecordPickler(block, self)
+        for record in records:  # gathered first, because their tensors are written on the way
+            pickler.dump(record)
+            pickler.clear_memo()
+            offsets.append(block.tell())
+        start = self._writer.append(block.getbuffer())
+        return _Later(SharedList, None, self._writer.append(np.asarray(offsets) + start), len(records))
+
+
+def _is_long(records: list[Any]) -> bool:
+    if len(records) >= _LONG:
+        return True
+    return len(records) > 1 and isinstance(records[0], str | bytes) and len(records[0]) * len(records) >= _BULKY
+
+
+def _stand_alone(records: list[Any]) -> bool:
+    """Whether the records do not all refer to one large object, which would be stored with each."""
+    sample = records[:: max(len(records) // _SAMPLE, 1)][:_SAMPLE]
+    if isinstance(sample[0], str | bytes):
+        return True
+    try:
+        apart = sum(_Measure.size(record) for record in sample)
+        return apart < 2 * _Measure.size(sample) + 1024 * len(sample)
+    except (TypeError, pickle.PicklingError):
+        return False  # pickling the whole reports it
+
+
+class _Measure(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        return (tuple, ()) if is_plain(obj) else super().reducer_override(obj)  # a tensor is stored once anyway
+
+    @classmethod
+    def size(cls, obj: object) -> int:
+        cls(buffer := io.BytesIO()).dump(obj)
+        return buffer.tell()
+
+
+class _RecordPickler(CopyingPickler):
+    def __init__(self, file: io.BytesIO, packer: _Packer) -> None:
+        super().__init__(file)
+        self._packer = packer
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = self._packer.reduce(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+class _RootPickler(_RecordPickler):
+    def persistent_id(self, obj: object) -> _Later | None:
+        """The only hook that sees plain lists."""
+        return self._packer.lists.get(id(obj))

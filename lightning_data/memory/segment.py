@@ -1,0 +1,120 @@
+"""An anonymous file that many processes map copy-on-write.
+
+It has no name, so other users cannot open it and nothing outlives its last reader. It is sealed, and a write goes to
+a private copy of the page.
+"""
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.reduction import DupFd, ForkingPickler
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import psutil
+
+_ALIGNMENT = 64
+_CHECK_EVERY = 2**26  # bytes written between two looks at the free memory
+_mapped: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
+
+
+class Segment(mmap.mmap):
+    """Owns ``fd``. Lives as long as any tensor or array in it."""
+
+    fd: int
+    address: int
+
+    def __new__(cls, fd: int) -> Self:
+        self = super().__new__(cls, fd, 0, access=mmap.ACCESS_COPY)
+        self.fd, self.address = fd, np.frombuffer(self, np.uint8).ctypes.data
+        weakref.finalize(self, os.close, fd)
+        _mapped[self.address] = self
+        return self
+
+
+def _reopen(handle: Any) -> Segment:
+    return Segment(handle.detach())
+
+
+ForkingPickler.register(Segment, lambda segment: (_reopen, (DupFd(segment.fd),)))
+
+
+def pristine_segment(start: int, stop: int) -> Segment | None:
+    """The segment that holds these addresses, unless this process has written to them."""
+    for segment in _mapped.values():
+        if segment.address <= start < stop <= segment.address + len(segment):
+            return None if _written(start, stop) else segment
+    return None
+
+
+def _written(start: int, stop: int) -> bool:
+    first, last = start // mmap.PAGESIZE, (stop - 1) // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            flags = np.frombuffer(os.pread(file.fileno(), (last - first + 1) * 8, first * 8), np.uint64) >> np.uint64(
+                61
+            )
+    except OSError:
+        return True
+    return bool(np.any((flags & 1 == 0) & (flags != 0)))  # present or swapped, and no longer the file's page
+
+
+class Writer:
+    """Fills a new file with ``write``, which reports a lack of memory as an error where a mapping gives a bus error."""
+
+    def __init__(self, fd: int) -> None:
+        self._file = open(fd, "wb", closefd=False)  # noqa: SIM115
+        self._allowed = 0
+        self.size = 0
+
+    def append(self, data: Any) -> int:
+        """Returns the offset of the data."""
+        view = memoryview(data)
+        if self.size + view.nbytes > self._allowed:
+            if view.nbytes > (free := available_memory()):
+                raise OSError(f"{view.nbytes / 2**20:,.0f} MiB more are needed and {free / 2**20:,.0f} MiB are free")
+            self._allowed = self.size + view.nbytes + min(_CHECK_EVERY, (free - view.nbytes) // 2)
+        self.size += self._file.write(bytes(-self.size % _ALIGNMENT))
+        offset = self.size
+        self.size += self._file.write(view)
+        return offset
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@contextmanager
+def new_file() -> Iterator[tuple[int, Writer]]:
+    """A descriptor and its writer. The file is sealed when the block ends, and closed if the block fails."""
+    import fcntl  # not on every platform that can import this package
+
+    fd = os.memfd_create("lightning_data", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    writer = Writer(fd)
+    try:
+        os.fchmod(fd, 0o600)
+        yield fd, writer
+        writer.close()
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except BaseException as error:
+        with suppress(OSError):
+            writer.close()
+        os.close(fd)
+        if isinstance(error, OSError):
+            raise MemoryError(
+                f"There is too little shared memory for `share`: {error}. For a moment the data is held twice. Give the"
+                " job more memory, share the data in several smaller calls, or read it from disk with `numpy.memmap`."
+            ) from error
+        raise
+
+
+def available_memory() -> int:
+    """Free bytes on this machine, or in this container if that is less."""
+    free: int = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError):  # no cgroup, or its limit reads "max"
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
+    return free

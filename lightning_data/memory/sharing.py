@@ -1,0 +1,78 @@
+"""`share`: build a dataset once per node."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from lightning_data.memory.handover import once_per_node
+from lightning_data.memory.packing import pack, unpack
+from lightning_data.ranks.base import describe_failure
+from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.ranks.node import current_node
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls ``factory(*args, **kwargs)`` once per node and returns its result on every local rank.
+
+    Tensors, arrays and long lists in the result lie in memory that all local ranks and their workers read. A write
+    to them stays in the process that makes it. The factory must not communicate with other ranks.
+    """
+    if not callable(factory):
+        raise TypeError(
+            f"`share` takes a function or class that builds the data, not a `{type(factory).__name__}`."
+            " Write `share(MyDataset, path)` instead of `share(MyDataset(path))`."
+        )
+    if sys.platform != "linux":
+        raise NotImplementedError(f"`share` needs Linux, and this is {sys.platform}. Call the factory directly.")
+
+    def build() -> int:
+        fd = pack(factory(*args, **kwargs))
+        _release_heap()
+        return fd
+
+    node = current_node()
+    if node.ranks == 1:
+        return unpack(build())  # type: ignore[no-any-return]
+    call = _identity(partial(factory, *args, **kwargs))
+    node.calls[call] += 1
+    doing = f"`share({getattr(factory, '__qualname__', type(factory).__name__)})`"
+    fd = once_per_node(node, f"{call}/{node.calls[call]}", build, partial(describe_failure, node.rank, doing))
+    return unpack(fd)  # type: ignore[no-any-return]
+
+
+def _identity(value: Any, depth: int = 5) -> str:
+    """Tells calls apart, so that ranks that ask for different data never get each other's."""
+    if value is None or isinstance(value, str | bytes | Number | PurePath | range | slice):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return str(fingerprint(value))
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    parts: list[Any] = []
+    if isinstance(value, partial):
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, FunctionType):
+        parts = [value.__code__.co_firstlineno, value.__defaults__, *(c.cell_contents for c in value.__closure__ or ())]
+    elif isinstance(value, Mapping):
+        parts = [part for item in value.items() for part in item]
+    elif isinstance(value, list | tuple):
+        parts = list(value)
+    return f"{name}({','.join(_identity(part, depth - 1) for part in parts) if depth else ''})"
+
+
+def _release_heap() -> None:
+    """Gives the original's memory back to the system; glibc keeps what small objects took."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

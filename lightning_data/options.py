@@ -1,0 +1,33 @@
+"""The few choices that users can make."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Settings for ``Trainer(data=...)``.
+
+    Args:
+        threads: Load the samples of a batch on this many threads in each worker. For datasets that wait on storage
+            and are thread-safe. Random augmentation is then no longer reproducible.
+        gather_predictions: Make ``predict`` return the predictions of all ranks, in the loader's order.
+        exact_evaluation: Count each sample once in validation and test. ``False`` pads ranks to equal length.
+        fast_paths: Use faster ways to fetch batches and move them between processes. They give the same batches.
+        resume_from_next_epoch: Skip what is left of a checkpoint's epoch, for when the data has changed since.
+    """
+
+    threads: int = 0
+    gather_predictions: bool = False
+    exact_evaluation: bool = True
+    fast_paths: bool = True
+    resume_from_next_epoch: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, wanted = getattr(self, field.name), type(field.default)
+            if type(value) is not wanted:
+                raise TypeError(
+                    f"`DataOptions({field.name}=...)` takes a value of type {wanted.__name__}, not {value!r}."
+                )
+        if self.threads < 0:
+            raise ValueError(f"`DataOptions(threads={self.threads})` is negative. Use 0 for no threads.")

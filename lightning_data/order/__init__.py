@@ -1,0 +1,1 @@
+"""Pure index arithmetic: keys, permutations and dealing to ranks. No Lightning, no processes."""

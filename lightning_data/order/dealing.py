@@ -1,0 +1,65 @@
+"""Deals one global order out to ranks, step by step.
+
+An *entry* is what the order yields: an index, or a whole batch. A step uses the next ``replicas * width`` entries,
+so its samples do not depend on how that product is factored. Only the last step can be short: see `tails`.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle, islice
+from typing import Any
+
+import numpy as np
+
+from lightning_data.order.computed import Computed
+from lightning_data.order.layout import Layout, Step, Tail
+from lightning_data.order.tails import last_steps, parts_of
+
+_CHUNK = 2**13  # indices computed at a time
+
+
+def deal(order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int = 0) -> Iterator[Step]:
+    """This rank's steps, from entry ``start`` of the order on."""
+    if isinstance(order, Computed):
+        return _deal_computed(order, layout, tail, start)
+    return _deal_drawn(iter(order), layout, tail, start)
+
+
+def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
+    """In how many steps this rank gets a batch."""
+    full, rest = divmod(layout.usable(entries, tail), layout.span)
+    if not rest:
+        return full
+    return full + (tail is Tail.PAD or bool(parts_of(range(rest), layout, tail, first=not full)[layout.rank]))
+
+
+def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[Step]:
+    span, width = layout.span, layout.width
+    stop = start + layout.usable(max(order.length - start, 0), tail)
+    if stop == start:
+        return
+    last = start + (stop - start - 1) // span * span
+    mine = np.arange(*layout.slice(layout.rank).indices(span))
+    stride = span * max(_CHUNK // width, 1)
+    for first in range(start, last, stride):
+        starts = np.arange(first, min(first + stride, last), span)
+        rows = order.at((starts[:, None] + mine).ravel()).reshape(-1, width)
+        for position, row in zip(starts.tolist(), rows if layout.batching else rows[:, 0].tolist(), strict=True):
+            yield Step(row, width, position + span)
+    group = order.at(np.arange(last, stop)).tolist()
+    spare = order.at(np.arange(layout.span if layout.blocks else layout.replicas) % order.length).tolist()
+    yield from last_steps(group, spare, layout, tail, last, order.length - stop)
+
+
+def _deal_drawn(entries: Iterator[Any], layout: Layout, tail: Tail, start: int) -> Iterator[Step]:
+    span, mine = layout.span, layout.slice(layout.rank)
+    head = list(islice(entries, span if layout.blocks else layout.replicas))
+    rest = islice(chain(head, entries), start, None)
+    group, following = list(islice(rest, span)), list(islice(rest, span))
+    while layout.usable(len(following), tail):
+        start += span
+        yield layout.step(group[mine], start)
+        group, following = following, list(islice(rest, span))
+    usable = layout.usable(len(group), tail)
+    if usable:
+        spare = list(islice(cycle(head), span))
+        yield from last_steps(group[:usable], spare, layout, tail, start, len(group) - usable + len(following))

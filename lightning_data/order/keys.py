@@ -1,0 +1,36 @@
+"""Seeds derived from other seeds. Stored positions depend on these values, so they never change."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def mix(*parts: int | str) -> int:
+    """A 63-bit key. Hashed, not added: seed 1 in epoch 0 must differ from seed 0 in epoch 1."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def nth(key: int, n: int) -> int:
+    """The ``n``-th 64-bit value of the SplitMix64 sequence at ``key``: cheap enough for every batch."""
+    x = (key + (n + 1) * _GOLDEN) & _MASK
+    x = ((x ^ (x >> 30)) * _FIRST) & _MASK
+    x = ((x ^ (x >> 27)) * _SECOND) & _MASK
+    return x ^ (x >> 31)
+
+
+def nth_of_each(key: int, n: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """`nth` for an array."""
+    x = n * np.uint64(_GOLDEN)
+    x += np.uint64((key + _GOLDEN) & _MASK)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(_FIRST)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(_SECOND)
+    x ^= x >> np.uint64(31)
+    return x

@@ -1,0 +1,75 @@
+"""The values that dealing takes and gives."""
+
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+
+class Tail(Enum):
+    """What to do with a last step that has too few entries for equal batches."""
+
+    PAD = auto()  # repeat the order's first entries, as torch's DistributedSampler does
+    RAGGED = auto()  # leave the batches unequal
+    SPARING = auto()  # as RAGGED, but avoid batches of one where padding gave two: they trip users' `squeeze()`
+    PROBING = auto()  # as SPARING, but open a pass of a single step with equal batches, to see what the step does
+    ALIGNED = auto()  # cut it into steps of equal batches, in which ranks without samples replay another's
+
+
+class Step(NamedTuple):
+    """One step of one rank."""
+
+    indices: Any  # what to ask the dataset for
+    samples: int  # 0 if this rank has no batch in this step
+    end: int  # entries of the global order that are used up after it
+    repeats: int = 0  # samples in it that are padding
+    last: bool = False
+    dropped: int = 0  # entries that `drop_last` cuts off after it
+    uneven: bool = False  # some rank has less to do in it than another
+    replay: bool = False  # the batch is another rank's, and must not count
+    parts: Sequence[Sequence[Any]] = ()  # every rank's entries, if they are unequal and can be cut again
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How entries become the batches of one rank."""
+
+    rank: int = 0
+    replicas: int = 1
+    width: int = 1  # entries per rank and step
+    batching: bool = True  # entries are indices that we batch; otherwise each is passed on as it is
+    divisible: bool = False  # an entry is a batch sampler's batch, which can be cut
+    drop_last: bool = False
+    blocks: bool = False  # ranks take runs of `width` entries, the batches of one device, instead of every n-th
+
+    @property
+    def span(self) -> int:
+        return self.replicas * self.width
+
+    def slice(self, rank: int) -> slice:
+        return slice(rank * self.width, (rank + 1) * self.width) if self.blocks else slice(rank, None, self.replicas)
+
+    def usable(self, entries: int, tail: Tail) -> int:
+        """What `drop_last` leaves: whole steps where ranks must stay level, else the whole batches of one device."""
+        if not self.drop_last:
+            return entries
+        return entries - entries % (self.span if tail is Tail.PAD else self.width)
+
+    def share(self, entries: int, tail: Tail) -> int:
+        """About how many entries this rank gets: exactly, unless the last step is cut in a special way."""
+        usable = self.usable(entries, tail)
+        return -(-usable // self.replicas) if tail is Tail.PAD else len(range(self.rank, usable, self.replicas))
+
+    def samples(self, part: Sequence[Any]) -> int:
+        if self.batching:
+            return len(part)
+        return sum(max(len(entry), 1) if self.divisible or _is_batch(entry) else 1 for entry in part)
+
+    def step(self, part: Sequence[Any], end: int, **details: Any) -> Step:
+        indices = part if self.batching or not part else part[0]
+        return Step(indices, self.samples(part), end, **details)
+
+
+def _is_batch(entry: object) -> bool:
+    """With ``batch_size=None``, a list asks the dataset for many samples, while a tuple or string is one key."""
+    return isinstance(entry, Sized) and (isinstance(entry, list) or getattr(entry, "ndim", 0) > 0)

@@ -1,0 +1,125 @@
+"""Tells every rank that one has failed, without a collective: the others may be inside a different one.
+
+The failing rank posts its error to the process group's store and stays until the others' watcher threads have read
+it, because the store may live in its process.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+
+from lightning_data.ranks.base import RankFailedError, describe_failure
+
+_GRACE = 2.0  # seconds in which a rank may run into the same error by itself
+_STUCK = 8.0  # seconds after which a rank that could not be interrupted ends its process
+_INTERRUPT = getattr(signal, "SIGURG", None)  # unused otherwise, and harmless if it arrives late
+
+
+def poll(ready: Callable[[], bool], patience: float = float("inf")) -> bool:
+    """Waits in Python, where signals and a time limit work."""
+    started = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - started
+        if waited >= patience:
+            return False
+        time.sleep(min(0.0005 + waited / 10, 0.25))
+    return True
+
+
+class Alarm:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._interval = 0.2 + size / 2000  # bounds the load on the store
+        self._stop = threading.Event()
+        self._heard: str | None = None
+        self._urgent = False
+        self._interruptible = False
+        self.doing: str | None = None  # while set, a failure here interrupts the others
+
+    def raise_if_urgent(self) -> None:
+        if self._urgent:
+            raise RankFailedError(self._heard)
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        watcher = threading.Thread(target=self._watch, name="lightning_data alarm", daemon=True)
+        watcher.start()
+        try:
+            with self._interrupts():
+                yield
+        except Exception as error:
+            self._stop.set()
+            watcher.join()
+            self._explain(error)
+            raise
+        finally:
+            self._stop.set()
+            watcher.join()
+
+    @contextmanager
+    def _interrupts(self) -> Iterator[None]:
+        if _INTERRUPT is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(_INTERRUPT, lambda *_: self.raise_if_urgent())
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
+            signal.signal(_INTERRUPT, previous)
+
+    def _explain(self, error: Exception) -> None:
+        """Raises the first failure in place of its consequence here, or posts this one."""
+        if isinstance(error, RankFailedError):
+            _leave()
+            return
+        if self._heard and _is_broken_collective(error):
+            _leave()
+            raise RankFailedError(self._heard) from error
+        if _is_broken_collective(error):
+            return  # a rank died without a word
+        text = describe_failure(self._rank, self.doing or "its run", error)
+        error.add_note(f"Raised on rank {self._rank}.")
+        with suppress(RuntimeError):  # the store has gone with its rank
+            self._store.compare_set("failure", "", ("!" if self.doing else " ") + text)
+            self._store.add("failed", 1)
+            if self._heard is None:
+                self._store.add("heard", 1)
+            poll(lambda: self._store.add("heard", 0) >= self._size, 3 + 2 * self._interval)
+            if self.doing and not poll(lambda: self._store.add("failed", 0) >= self._size, _GRACE):
+                _leave()
+
+    def _watch(self) -> None:
+        with suppress(RuntimeError):  # the store has gone with its rank
+            while not self._store.check(["failure"]):
+                if self._stop.wait(self._interval):
+                    return
+            message = self._store.get("failure").decode()
+            self._heard = message[1:]
+            self._store.add("heard", 1)
+            if message[0] != "!" or self._stop.wait(_GRACE):
+                return
+            self._urgent = True
+            if self._interruptible and _INTERRUPT is not None:
+                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+            if not self._stop.wait(_STUCK):  # inside a collective that does not notice a lost peer, as NCCL's
+                print(f"RankFailedError: {self._heard}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+
+def _is_broken_collective(error: BaseException) -> bool:
+    """Whether the error came out of ``torch.distributed``. Gloo raises plain RuntimeErrors that name its sources."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
+
+
+def _leave() -> None:
+    """Closes this rank's connections, so that the others' collectives end even if this process lives on."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()

@@ -1,0 +1,114 @@
+"""Agreement through ``torch.distributed``.
+
+We use a gloo group of our own: it cannot pair with a user's collective, and it costs no GPU synchronisation.
+Whatever must not hang goes through the store instead.
+"""
+
+import pickle
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from lightning_data.ranks.alarm import Alarm, poll
+from lightning_data.ranks.base import Ranks
+
+T = TypeVar("T")
+
+
+def is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()  # torch has no public way to the store
+
+
+class DistributedRanks(Ranks):
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._store = dist.PrefixStore(f"lightning_data/{self.broadcast(secrets.token_hex(8))}", default_store())
+        self._alarm = Alarm(self._store, self.rank, self.size)
+        self._waits = 0
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with torch.inference_mode(False):  # gloo writes into its tensors from another thread
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        with torch.inference_mode(False):
+            dist.broadcast_object_list(box, source, self._group)
+        return box[0]
+
+    def largest(self, values: Sequence[int]) -> list[int]:
+        with torch.inference_mode(False):
+            tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
+
+    def wait(self) -> None:
+        self._waits += 1
+        self._store.add("waits", 1)
+
+        def all_arrived() -> bool:
+            self._alarm.raise_if_urgent()
+            return self._store.add("waits", 0) >= self._waits * self.size
+
+        poll(all_arrived)
+        self.largest([0])  # the store's rank must not leave while others still ask it
+
+    def collect(self, key: str, value: T, patience: float) -> list[T | None]:
+        values: list[T | None] = [None] * self.size
+        values[self.rank] = value
+        if self.rank:
+            self._store.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+            return values
+        keys = {rank: f"{key}/{rank}" for rank in range(1, self.size)}
+        poll(lambda: self._store.check(list(keys.values())), patience)
+        for rank, name in keys.items():
+            if self._store.check([name]):
+                values[rank] = pickle.loads(self._store.get(name))
+                self._store.delete_key(name)
+        return values
+
+    def all_came(self, key: str, patience: float) -> bool:
+        verdict = f"{key}/verdict"
+        everyone = self._store.add(key, 1) == self.size
+        if not everyone:
+            poll(lambda: self._store.check([verdict]), patience)
+        return self._store.compare_set(verdict, "", "yes" if everyone else "no") == b"yes"
+
+    def traffic(self) -> int | None:
+        # Neither the list of groups nor their count of collectives is public.
+        groups = [group for group in distributed_c10d._world.pg_map if group is not self._group]
+        try:
+            return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
+        except RuntimeError:  # this backend does not count
+            return None
+
+    @contextmanager
+    def together(self, doing: str) -> Iterator[None]:
+        outer, self._alarm.doing = self._alarm.doing, doing
+        yield
+        self.wait()
+        self._alarm.doing = outer
+
+    def watching(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._alarm.armed()
+
+    def setting_up(self, doing: str | None) -> None:
+        self._alarm.doing = doing
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if is_initialized() and group in distributed_c10d._world.pg_map:
+            dist.destroy_process_group(group)

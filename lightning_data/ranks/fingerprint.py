@@ -1,0 +1,66 @@
+"""Short digests of data, so that ranks and runs can compare it without sending it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEPTH = 8
+
+
+def fingerprint(value: object) -> int:
+    """A 62-bit digest that depends on contents alone, never on addresses, devices or hash seeds."""
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in leaves(value):
+        digest.update(leaf)
+        digest.update(b"\0")
+    return int.from_bytes(digest.digest(), "little") >> 2
+
+
+def leaves(value: Any, depth: int = _DEPTH) -> Iterator[bytes]:
+    """The contents of each tensor, array, number and string in ``value``."""
+    if value is None or isinstance(value, str | Number | PurePath | range):
+        yield str(value).encode(errors="replace")
+    elif isinstance(value, bytes):
+        yield value
+    elif isinstance(value, torch.Tensor):
+        yield _tensor_bytes(value)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif depth:
+        for child in _children(value):
+            yield from leaves(child, depth - 1)
+
+
+def _tensor_bytes(tensor: torch.Tensor) -> bytes:
+    if tensor.is_nested:
+        return b"".join(map(_tensor_bytes, tensor.unbind()))
+    if tensor.is_meta:
+        return str(tensor.shape).encode()
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        return _tensor_bytes(sparse.indices()) + _tensor_bytes(sparse.values())
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().as_subclass(torch.Tensor)
+    flat = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu").copy_(plain.reshape(-1))
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def _children(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(fingerprint, value))
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if hasattr(type(value), "__array_interface__"):  # such as an image
+        return [np.asarray(value)]
+    if isinstance(value, torch.nn.Module | torch.utils.data.Dataset) or (callable(value) and not hasattr(value, "to")):
+        return []  # a reference to something large, not data
+    return list(getattr(value, "__dict__", {}).values())

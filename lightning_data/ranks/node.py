@@ -1,0 +1,55 @@
+"""Which ranks share this machine, for code that user hooks call without a Trainer at hand."""
+
+import os
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch.distributed as dist
+
+from lightning_data.ranks.distributed import default_store, is_initialized
+
+
+@dataclass
+class Node:
+    """One rank's view of its node."""
+
+    name: str = ""  # the same on all local ranks, and on no other node or job
+    ranks: int = 1
+    rank: int = 0  # global, for messages
+    calls: Counter[str] = field(default_factory=Counter)
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+# A context variable, because ranks can be threads of one process.
+_node: ContextVar[Node | None] = ContextVar("node", default=None)
+
+
+@contextmanager
+def on_node(node: Node) -> Iterator[None]:
+    token = _node.set(node)
+    try:
+        yield
+    finally:
+        _node.reset(token)
+        node.over.set()
+
+
+def current_node() -> Node:
+    if node := _node.get():
+        return node
+    if is_initialized():
+        return _launched_node(default_store().compare_set("lightning_data/job", "", secrets.token_hex(8)).decode())
+    return Node()
+
+
+@cache
+def _launched_node(job: str) -> Node:
+    """Outside a Trainer, as in Fabric. Without a launcher's word, a node is a machine and may hold every rank."""
+    index = os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0"))
+    return Node(f"{job}/{index}", int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), dist.get_rank())

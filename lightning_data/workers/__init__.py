@@ -1,0 +1,1 @@
+"""What happens around a fetch: seeding, gathering, threads, transport and restart."""

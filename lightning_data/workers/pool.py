@@ -1,0 +1,84 @@
+"""torch's worker processes, watched by us so that a death can be survived."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
+
+from lightning_data.workers.transport import Lost
+
+_LOOK_EVERY = 0.1  # seconds; torch looks every five
+
+
+class WorkerDiedError(RuntimeError):
+    def __init__(self, exit_codes: dict[int, int | None]) -> None:
+        self.workers = list(exit_codes)
+        ends = [f"worker {worker} {_ending(code)}" for worker, code in exit_codes.items()]
+        super().__init__(", ".join(ends) or "a worker ended")
+
+
+def _ending(code: int | None) -> str:
+    if code is not None and -code in signal.valid_signals():
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with code {code}"
+
+
+class Pool(_MultiProcessingDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
+        super().__init__(loader)  # type: ignore[no-untyped-call]
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if self._worker_pids_set:  # or torch's SIGCHLD handler raises in the middle of the user's step
+            signal_handling._remove_worker_pids(id(self))  # type: ignore[attr-defined]
+            self._worker_pids_set = False
+        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call]
+
+    def _dead(self) -> dict[int, Any]:
+        return {
+            number: getattr(worker, "exitcode", None)
+            for number, worker in enumerate(self._workers)
+            if (self._workers_status[number] or self._persistent_workers) and not worker.is_alive()
+        }
+
+    def _try_get_data(self, timeout: float = _LOOK_EVERY) -> Any:
+        try:
+            success, data = super()._try_get_data(timeout)  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            ended = {n: getattr(w, "exitcode", None) for n, w in enumerate(self._workers) if not w.is_alive()}
+            if not ended:
+                raise
+            raise WorkerDiedError({n: code for n, code in ended.items() if code} or ended) from error
+        if success and isinstance(data[1], Lost):
+            for worker in self._workers:
+                worker.join(_LOOK_EVERY)
+            raise WorkerDiedError(self._dead())
+        return success, data
+
+    def _shutdown_workers(self) -> None:
+        if not self._shutdown and hasattr(self, "_workers_status"):
+            if self._dead():
+                self.abandon()
+            super()._shutdown_workers()  # type: ignore[no-untyped-call]
+
+    def abandon(self) -> None:
+        """Ends the workers without the locks that a dead one may hold."""
+        self._shutdown = True
+        for worker in self._workers:
+            with suppress(AttributeError):  # a worker that is a thread
+                worker.kill()
+                worker.join()
+        if hasattr(self, "_pin_memory_thread"):
+            self._pin_memory_thread_done_event.set()  # it leaves by itself at its next look
+        for queue in self._index_queues:
+            queue.cancel_join_thread()
+            queue.close()
+
+
+def stop_workers(iterator: Iterator[Any] | None) -> None:
+    if stop := getattr(iterator, "_shutdown_workers", None):  # dropping the iterator waits for the garbage collector
+        stop()
