@@ -42,7 +42,7 @@ def find_order(feed: Feed) -> None:
     ordering = feed.ordering = Ordering(index_source(loader), loader.dataset, loader.sampler)
     ordering.epoch, ordering.eager = context.epoch, has_own_iter(loader)
     if not context.pad:
-        ordering.tail = Tail.RAGGED if context.stage == "predict" else Tail.SPARING
+        ordering.tail = Tail.RAGGED
         ordering.blocks = _gathers(context)
     if context.overfit:
         ordering.stop_shuffling()

@@ -45,7 +45,7 @@ class Loaders:
         """For stock Lightning, should it open our checkpoint. The state of a loader that we seek in is no use to it."""
         if any(feed.ordering is not None and hasattr(feed.loader, "state_dict") for feed in self.feeds):
             return []
-        return super()._state_dicts()  # type: ignore[misc,no-any-return]
+        return super()._state_dicts()  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "feeds": []}

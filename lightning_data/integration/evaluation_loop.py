@@ -87,8 +87,8 @@ class EvaluationLoopMixin(PassingMixin):
         model = self.trainer.strategy.model
         if self._exact and isinstance(model, DistributedDataParallel):
             # DDP would do this in the first forward pass, where it would pass for a step that communicates.
-            if model.will_sync_module_buffers():  # type: ignore[no-untyped-call]
-                model._sync_buffers()  # type: ignore[no-untyped-call]
+            if model.will_sync_module_buffers():
+                model._sync_buffers()
             model.require_forward_param_sync = False
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:

@@ -44,7 +44,7 @@ class FitLoopMixin:
     def done(self) -> bool:
         if self.resume is not None and self.resume.next is Next.VALIDATION:
             return False  # even at `max_steps`
-        return super().done  # type: ignore[misc,no-any-return]
+        return super().done  # type: ignore[misc]
 
     def setup_data(self) -> None:
         trainer = self.trainer

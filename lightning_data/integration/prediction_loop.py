@@ -50,7 +50,9 @@ class PredictionLoopMixin(PassingMixin):
         strategies = self.trainer._api.strategies
         sharded = strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy
         self._reset_with(super().reset, careful=isinstance(self.trainer.strategy, sharded))  # type: ignore[misc]
-        self.epoch_batch_indices, self._predictions, self._kept = ([[] for _ in self.max_batches] for _ in range(3))
+        self.epoch_batch_indices = [[] for _ in self.max_batches]
+        self._predictions = [[] for _ in self.max_batches]
+        self._kept = [[] for _ in self.max_batches]
 
     def run(self) -> Any:
         try:

@@ -30,6 +30,9 @@ class ResultsMixin(dict[str, Any]):
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         entry = self[key]
         if self.muted:
+            if not entry.is_tensor:
+                entry.value = value
+            entry.has_reset = entry.has_reset or not entry.update_called  # it takes no part until it is updated
             return
         sync = entry.meta.sync
         local = self.stepping and entry.meta.on_step and sync.should
@@ -60,7 +63,7 @@ class ResultsMixin(dict[str, Any]):
             wanted.update({key: entry for key, entry in entries.items() if key not in wanted})
         for key, entry in wanted.items():
             synced = entry["value"] is None
-            if (key not in own and (synced or idle) and self._add(trainer, key, entry)) or key in own:
+            if key in own or ((synced or idle) and self._add(trainer, key, entry)):
                 self[key] = self.pop(key)
                 if synced and entry["dtype"] is not None:
                     self[key].value = self[key].value.to(entry["dtype"])
@@ -79,9 +82,7 @@ class ResultsMixin(dict[str, Any]):
             self.muted = False
         added = self[key]
         added.has_reset, added._update_count, added._computed = False, 1, None
-        if entry["dtype"] is None:
-            added.value = value
-        elif entry["value"] is not None:
+        if entry["value"] is not None:
             added.value = entry["value"].to(module.device)
             added.cumulated_batch_size = entry["count"].to(module.device)
         return True

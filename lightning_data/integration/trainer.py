@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -38,9 +38,9 @@ def with_arguments_of(stock: Callable[..., Any]) -> Callable[[F], F]:
 
     def decorate(init: F) -> F:
         theirs = inspect.signature(stock)
-        init.__signature__ = theirs.replace(
+        vars(init)["__signature__"] = theirs.replace(
             parameters=[*theirs.parameters.values(), inspect.signature(init).parameters["data"]]
-        )  # type: ignore[attr-defined]
+        )
         init.__annotations__ = {**stock.__annotations__, "data": DataOptions}
         ours = "Args:\n            data: Settings of lightning_data.\n"
         init.__doc__ = (stock.__doc__ or "").replace("Args:\n", ours, 1)
@@ -160,15 +160,14 @@ class TrainerMixin:
         connector, fit = self.data_connector, self.fit_loop
         run = connector._run
         if fit._combined_loader is not None or self.max_epochs == -1 or run.ranks.all_came("estimate", _MEETING):
-            return super().estimated_stepping_batches  # type: ignore[misc,no-any-return]
+            return super().estimated_stepping_batches  # type: ignore[misc]
         connector._run, self._host.processing = replace(run, ranks=Ranks(), feeds={}, tallies={}), False
         try:
-            return super().estimated_stepping_batches  # type: ignore[misc,no-any-return]
+            return super().estimated_stepping_batches  # type: ignore[misc]
         finally:
             connector._run, self._host.processing, fit._combined_loader = run, True, None
 
 
-@cache
 def _blend(theirs: type, ours: type) -> type:
     """The user's overrides come first, and their ``super()`` calls reach ours."""
     return type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__})

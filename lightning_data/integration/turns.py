@@ -49,7 +49,7 @@ class Turns:
                 _pass_frozen(self._trainer)
         self.current = turn._replace(batches=[])  # the loop decides how long a batch lives
         if loaders.custom:
-            return turn.batches[0]  # type: ignore[no-any-return]
+            return turn.batches[0]
         single = loaders._mode == "sequential" or loaders._iterables is loaders._flattened[0]
         return turn.batches[0] if single else tree_unflatten(turn.batches, loaders._spec), turn.number, turn.loader
 

@@ -128,12 +128,8 @@ class Evaluation:
                     turn = epoch.take()
                 size = rows(turn.batches) if turn else None
                 sliceable |= size is not None and size == getattr(self._feeds[0].loader, "batch_size", None)
-                own = (
-                    [self._ranks.rank, 0, not (size and sliceable), -(size or 0), size or 0]
-                    if turn
-                    else [-1, 1, 0, -_MANY, 0]
-                )
-                donor, lacking, whole, least, most, talked = self._ranks.largest([*own, self._talked()])
+                own = [self._ranks.rank, 0, not (size and sliceable), -(size or 0)] if turn else [-1, 1, 0, -_MANY]
+                donor, lacking, whole, least, talked = self._ranks.largest([*own, self._talked()])
                 if donor < 0:
                     return
                 level = self._level(bool(talked), bool(lacking))

@@ -16,8 +16,7 @@ def is_split_throughout(stream: object) -> bool:
 
 def split_over_ranks(stream: Any, rank: int, replicas: int) -> Any:
     """This rank's part of a stream that splits itself over workers, or None if it offers no way."""
-    datasets = sys.modules.get("datasets")
-    if isinstance(stream, getattr(datasets, "IterableDataset", ())):
+    if getattr(sys.modules.get("datasets"), "IterableDataset", None) in type(stream).__mro__:
         if stream._distributed or replicas == 1:  # Hugging Face does not tell in public whether it has been split
             return stream
         from datasets.distributed import split_dataset_by_node

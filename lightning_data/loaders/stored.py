@@ -84,7 +84,7 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
     """After the epoch is set. Returns whether the position is now counted in steps of another shape."""
     own = record["own"]
     position = Position(
-        *(record[name] for name in ("cycle", "batches", "entries", "head", "before")),
+        **{name: record[name] for name in ("cycle", "batches", "entries", "head", "before")},
         own=own
         and OwnState(record["own_state"], own["at"], own["finished"], own["random"] and Snapshot.decode(own["random"])),
         generators=record["generators"] if feed.ordering is None else None,

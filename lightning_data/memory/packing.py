@@ -112,7 +112,7 @@ class _Packer:
         elif isinstance(obj, list | tuple | dict):
             for child in obj.values() if isinstance(obj, dict) else obj:
                 self.store_lists(child, seen)
-        elif type(obj).__reduce_ex__ is object.__reduce_ex__ and type(obj).__reduce__ is object.__reduce__:
+        elif all(getattr(type(obj), name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__")):
             if isinstance(obj, torch.utils.data.Dataset) or not (callable(obj) or hasattr(obj, "__setstate__")):
                 self.store_lists(getattr(obj, "__dict__", 0), seen)
 

@@ -44,12 +44,12 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
     node = current_node()
     if node.ranks == 1:
-        return unpack(build())  # type: ignore[no-any-return]
+        return unpack(build())
     call = _identity(partial(factory, *args, **kwargs))
     node.calls[call] += 1
     doing = f"`share({getattr(factory, '__qualname__', type(factory).__name__)})`"
     fd = once_per_node(node, f"{call}/{node.calls[call]}", build, partial(describe_failure, node.rank, doing))
-    return unpack(fd)  # type: ignore[no-any-return]
+    return unpack(fd)
 
 
 def _identity(value: Any, depth: int = 5) -> str:

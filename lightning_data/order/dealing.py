@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_data.order.computed import Computed
 from lightning_data.order.layout import Layout, Step, Tail
-from lightning_data.order.tails import last_steps, parts_of
+from lightning_data.order.tails import last_steps
 
 _CHUNK = 2**13  # indices computed at a time
 
@@ -29,7 +29,7 @@ def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
     full, rest = divmod(layout.usable(entries, tail), layout.span)
     if not rest:
         return full
-    return full + (tail is Tail.PAD or bool(parts_of(range(rest), layout, tail, first=not full)[layout.rank]))
+    return full + (tail is Tail.PAD or bool(range(rest)[layout.slice(layout.rank)]))
 
 
 def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[Step]:

@@ -11,8 +11,7 @@ class Tail(Enum):
 
     PAD = auto()  # repeat the order's first entries, as torch's DistributedSampler does
     RAGGED = auto()  # leave the batches unequal
-    SPARING = auto()  # as RAGGED, but avoid batches of one where padding gave two: they trip users' `squeeze()`
-    PROBING = auto()  # as SPARING, but open a pass of a single step with equal batches, to see what the step does
+    PROBING = auto()  # as RAGGED, but open a pass of a single step with equal batches, to see what the step does
     ALIGNED = auto()  # cut it into steps of equal batches, in which ranks without samples replay another's
 
 
@@ -56,7 +55,7 @@ class Layout:
         return entries - entries % (self.span if tail is Tail.PAD else self.width)
 
     def share(self, entries: int, tail: Tail) -> int:
-        """About how many entries this rank gets: exactly, unless the last step is cut in a special way."""
+        """How many entries this rank gets when ranks take every n-th."""
         usable = self.usable(entries, tail)
         return -(-usable // self.replicas) if tail is Tail.PAD else len(range(self.rank, usable, self.replicas))
 

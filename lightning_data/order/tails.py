@@ -21,10 +21,10 @@ def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, s
     else:
         each, odd = divmod(len(group), layout.replicas)
         if tail is Tail.PROBING and not start and odd and each > 2 and not layout.blocks:
-            start = (each - 1) * layout.replicas
+            start = max(each - 2, 2) * layout.replicas  # batches of one trip users' `squeeze()`
             steps.append(layout.step(group[:start][layout.slice(layout.rank)], start))
             group = group[start:]
-        parts = parts_of(group, layout, tail, first=not start)
+        parts = [group[layout.slice(rank)] for rank in range(layout.replicas)]
         if len({layout.samples(part) if layout.divisible else len(part) for part in parts}) == 1:
             steps.append(layout.step(parts[layout.rank], end))
         elif tail is Tail.ALIGNED:
@@ -33,15 +33,6 @@ def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, s
             steps.append(layout.step(parts[layout.rank], end, uneven=True, parts=parts))
     steps[-1] = steps[-1]._replace(last=True, dropped=dropped)
     return steps
-
-
-def parts_of(group: Sequence[Any], layout: Layout, tail: Tail, first: bool) -> Parts:
-    """Every rank's entries, none repeated. In the ``first`` step of a pass no rank is left idle without need."""
-    ranks = layout.replicas
-    if tail in (Tail.SPARING, Tail.PROBING) and not first and not layout.blocks and ranks < len(group) < 2 * ranks:
-        busy = max(len(group) // 2, -(-len(group) // layout.width))
-        return [group[rank::busy] if rank < busy else [] for rank in range(ranks)]
-    return [group[layout.slice(rank)] for rank in range(ranks)]
 
 
 def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:

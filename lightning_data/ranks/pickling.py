@@ -65,7 +65,7 @@ def _comes_with_script(obj: type | FunctionType) -> bool:
     if path is None or (spec is not None and spec.name.rpartition(".")[2] == "__main__"):
         return False  # multiprocessing does not import these again
     names = obj.__qualname__.split(".")
-    found = reduce(lambda owner, name: getattr(owner, name, None), names, main)  # type: ignore[arg-type,return-value]
+    found: Any = reduce(lambda owner, name: getattr(owner, name, None), names, main)  # type: ignore[arg-type,return-value]
     return found is obj and names[0] not in _guarded_names(path)
 
 

@@ -18,7 +18,7 @@ from lightning_data.options import DataOptions
 from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.workers.errors import Failure, name_samples
 from lightning_data.workers.gather import can_gather
-from lightning_data.workers.jobs import IDLE, BatchJob, Dropped, Job, StreamJob, Ticket, identity
+from lightning_data.workers.jobs import IDLE, BatchJob, Dropped, StreamJob, Ticket, identity
 from lightning_data.workers.pool import Pool, WorkerDiedError, stop_workers
 from lightning_data.workers.shipping import LoaderIterator
 from lightning_data.workers.starting import worker_context
@@ -74,6 +74,8 @@ class Batches(LoaderIterator):
         vars(self._parts).pop("_get_iterator", None)
         self._plan = plan
         self._inner: Any = None
+        self._view: Any = None  # the DataLoader over the job
+        self._receiver: object = None  # decodes batches for as long as it is kept
         self._due = True  # a new pass begins with the next batch
         self._persistent = loader.num_workers > 0 and (loader.persistent_workers or plan.keep_workers)
         self._deaths: Counter[int] = Counter()
@@ -82,7 +84,7 @@ class Batches(LoaderIterator):
     def _begin(self) -> None:
         raise NotImplementedError
 
-    def _job(self, fields: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    def _job(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The job, and the DataLoader arguments that go with it."""
         raise NotImplementedError
 
@@ -131,7 +133,7 @@ class Batches(LoaderIterator):
         generator = torch.Generator().manual_seed(plan.seed if self._persistent else plan.pass_seed)
         self._view = DataLoader(
             job, None, collate_fn=identity, pin_memory=loader.pin_memory, generator=generator, **arguments
-        )  # type: ignore[arg-type]
+        )
         self._inner = Pool(self._view) if loader.num_workers else iter(self._view)
 
     def __next__(self) -> Any:
@@ -224,7 +226,7 @@ class IndexedBatches(Batches):
         self._tickets.source = self._plan.tickets(self._gathers)
         self._tickets.out.clear()
 
-    def _job(self, fields: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    def _job(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         workers = self._parts.num_workers
         self._fetching: Any = multiprocessing.RawArray(ctypes.c_int64, [IDLE] * workers) if workers else None
         threads = self._plan.options.threads
@@ -276,7 +278,7 @@ class StreamBatches(Batches):
                 self._current = multiprocessing.RawArray(ctypes.c_int64, 2)
             self._current[:] = self._plan.epoch, self._plan.pass_seed
 
-    def _job(self, fields: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    def _job(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         loader = self._parts
         self._behind = self._num_yielded
         return StreamJob(**fields, batch_size=loader.batch_size, drop_last=loader.drop_last, current=self._current), {}

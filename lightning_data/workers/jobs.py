@@ -6,7 +6,7 @@ torch's iterator gets a job in place of the dataset. ``get_worker_info().dataset
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -116,7 +116,7 @@ class BatchJob(Job):
     gathers: bool = False
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
-    fetching: MutableSequence[int] | None = None  # the ticket that each worker is on, in shared memory
+    fetching: Any = None  # the ticket that each worker is on, in shared memory
     _scope: Seeded = field(default_factory=Seeded)
     _pool: ThreadPoolExecutor | None = None
 
@@ -138,7 +138,7 @@ class BatchJob(Job):
             batch = gather(self.dataset, ticket.indices) if self.gathers else None
             return self._fetch(ticket.indices) if batch is None else batch
 
-        assert self.fetching is not None and self.worker is not None
+        assert self.worker is not None
         self.fetching[self.worker] = ticket.number
         result = self._deliver(make)
         self.fetching[self.worker] = IDLE

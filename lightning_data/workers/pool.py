@@ -30,13 +30,13 @@ def _ending(code: int | None) -> str:
 class Pool(_MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
-        super().__init__(loader)  # type: ignore[no-untyped-call]
+        super().__init__(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if self._worker_pids_set:  # or torch's SIGCHLD handler raises in the middle of the user's step
-            signal_handling._remove_worker_pids(id(self))  # type: ignore[attr-defined]
+            signal_handling._remove_worker_pids(id(self))
             self._worker_pids_set = False
-        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call]
+        super()._reset(loader, first_iter)
 
     def _dead(self) -> dict[int, Any]:
         return {
@@ -47,7 +47,7 @@ class Pool(_MultiProcessingDataLoaderIter):
 
     def _try_get_data(self, timeout: float = _LOOK_EVERY) -> Any:
         try:
-            success, data = super()._try_get_data(timeout)  # type: ignore[no-untyped-call]
+            success, data = super()._try_get_data(timeout)
         except RuntimeError as error:
             ended = {n: getattr(w, "exitcode", None) for n, w in enumerate(self._workers) if not w.is_alive()}
             if not ended:
@@ -63,7 +63,7 @@ class Pool(_MultiProcessingDataLoaderIter):
         if not self._shutdown and hasattr(self, "_workers_status"):
             if self._dead():
                 self.abandon()
-            super()._shutdown_workers()  # type: ignore[no-untyped-call]
+            super()._shutdown_workers()
 
     def abandon(self) -> None:
         """Ends the workers without the locks that a dead one may hold."""

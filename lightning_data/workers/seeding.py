@@ -17,6 +17,8 @@ import torch
 # The global generators belong to the process, and ranks can be its threads.
 swapping = threading.RLock()
 
+_get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
+_set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 
 
@@ -36,8 +38,8 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def take(cls) -> Self:
-        bits = np.random.get_bit_generator()
-        np.random.set_bit_generator(bits)  # forgets the spare normal draw, which the bits do not hold
+        bits = _get_bits()
+        _set_bits(bits)  # forgets the spare normal draw, which the bits do not hold
         twister = type(bits) is np.random.MT19937
         numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if twister else bits.state
         return cls(torch.default_generator.get_state(), numpy, random.getstate())
@@ -45,12 +47,12 @@ class Snapshot(NamedTuple):
     def restore(self) -> None:
         torch.default_generator.set_state(self.torch)
         random.setstate(self.python)
-        bits, state = np.random.get_bit_generator(), self.numpy
+        bits, state = _get_bits(), self.numpy
         if isinstance(state, bytes):
             words = np.frombuffer(state, np.uint32)
             state = {"bit_generator": "MT19937", "state": {"key": words[:-1], "pos": int(words[-1])}}
         bits.state = state
-        np.random.set_bit_generator(bits)
+        _set_bits(bits)
 
     def encode(self) -> dict[str, Any]:
         version, words, spare = self.python
@@ -95,15 +97,15 @@ class Seeded:
 
     def __enter__(self) -> None:
         with swapping:
-            self._outer = torch.default_generator.get_state(), np.random.get_bit_generator(), random.getstate()
-            np.random.set_bit_generator(self._bits)
+            self._outer = torch.default_generator.get_state(), _get_bits(), random.getstate()
+            _set_bits(self._bits)
             self._install()
 
     def __exit__(self, *_: object) -> None:
         with swapping:
             self._keep()
             torch.default_generator.set_state(self._outer[0])
-            np.random.set_bit_generator(self._outer[1])
+            _set_bits(self._outer[1])
             random.setstate(self._outer[2])
 
     def _install(self) -> None:

@@ -1,0 +1,26 @@
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+torch.set_num_threads(1)  # a process that has used OpenMP threads cannot fork safely
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_environment(tmp_path, monkeypatch):
+    """Ranks and workers leave their notes in the working directory, and Lightning writes to the environment."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
