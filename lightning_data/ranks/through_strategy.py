@@ -1,9 +1,10 @@
 """Agreement through a strategy's own collectives, for ranks without ``torch.distributed``, as on XLA."""
 
 import pickle
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,27 +13,39 @@ from lightning_data.ranks.base import RankFailedError, Ranks, describe_failure
 
 T = TypeVar("T")
 
+_LENGTH = struct.Struct("q")
+_SMALL = 1024  # bytes
+
 
 class StrategyRanks(Ranks):
     def __init__(self, rank: int, size: int, all_gather: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.rank, self.size = rank, size
         self._all_gather = all_gather
 
-    def _rows(self, values: Any) -> torch.Tensor:
-        # 32-bit integers are what every device can send; strategies differ in whether they stack or concatenate.
-        return self._all_gather(torch.tensor(values, dtype=torch.int32)).cpu().reshape(self.size, -1)
+    def _exchange(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes. All give equally many, in whole words of 32 bits: what every device can send."""
+        words = torch.frombuffer(bytearray(data), dtype=torch.int32)
+        rows = self._all_gather(words).cpu().reshape(self.size, -1)  # some strategies stack, some concatenate
+        return [row.numpy().tobytes() for row in rows]
 
     def gather(self, value: T) -> list[T]:
+        """Every collective waits for the device, so a small value takes only one."""
         data = pickle.dumps(value)
-        room = max(1024, 1 << self.largest([len(data)])[0].bit_length())  # XLA compiles once for each shape
-        rows = self._rows(np.frombuffer(data.ljust(room, b"\0"), np.int32))
-        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+        message = _LENGTH.pack(len(data)) + data
+        rows = self._exchange(message[:_SMALL].ljust(_SMALL, b"\0"))
+        longest = _LENGTH.size + max(_LENGTH.unpack_from(row)[0] for row in rows)
+        if longest > _SMALL:
+            rows = self._exchange(message.ljust(1 << longest.bit_length(), b"\0"))  # XLA compiles once for each shape
+        return [pickle.loads(row[_LENGTH.size :]) for row in rows]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         return self.gather(value if self.rank == source else None)[source]  # type: ignore[return-value]
 
     def largest(self, values: Sequence[int]) -> list[int]:
-        return self._rows(list(values)).amax(0).tolist()
+        if not values:
+            return []
+        rows = self._exchange(np.array(values, np.int64).tobytes())
+        return np.max([np.frombuffer(row, np.int64) for row in rows], axis=0).tolist()
 
     def wait(self) -> None:
         self.largest([0])
