@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import Dataset
+
+_RUNS = 1_000_003  # of a stage in one epoch, if its pipeline repeats
+
 
 def is_split_throughout(stream: object) -> bool:
     """Streams such as litdata's are told the loader's shape, split themselves, and cannot be wrapped."""
@@ -33,21 +37,39 @@ def _split_pipeline(stream: Any, rank: int, replicas: int) -> Any:
     if "split_by_worker" not in names:
         return None
     twin = copy.copy(stream)
-    twin.pipeline = list(stream.pipeline)
+    twin.pipeline = [copy.copy(stage) if _counts_runs(stage) else stage for stage in stream.pipeline]
+    split = _EveryNth(rank, replicas, [(stage, stage.epoch) for stage in filter(_counts_runs, twin.pipeline)])
     for name in ("single_node_only", "split_by_node"):
         if name in names:
-            twin.pipeline[names.index(name)] = _EveryNth(rank, replicas)
+            twin.pipeline[names.index(name)] = split
             return twin
     if names.index("split_by_worker") != 1:  # a stage that we do not know may split already
         return None
-    twin.pipeline.insert(1, _EveryNth(rank, replicas))
+    twin.pipeline.insert(1, split)
     return twin
 
 
-@dataclass
-class _EveryNth:
+def is_one_pass_over_files(stream: Any) -> bool:
+    """Whether a webdataset pipeline ends by itself, as one that repeats or resamples does not."""
+    return getattr(stream, "repetitions", None) == 1 and not hasattr(stream.pipeline[0], "nshards")
+
+
+def _counts_runs(stage: object) -> bool:
+    """Stages such as `detshuffle` take the number of their runs for the epoch. A resume or a new worker resets that."""
+    return isinstance(getattr(stage, "epoch", None), int) and not hasattr(stage, "set_epoch")
+
+
+@dataclass(eq=False)
+class _EveryNth(Dataset[Any]):
+    """A stage. It is a `Dataset` because those, at any depth, are told the epoch."""
+
     start: int
     step: int
+    counters: list[tuple[Any, int]]  # stages that count their runs, and where each began
+
+    def set_epoch(self, epoch: int) -> None:
+        for stage, first in self.counters:
+            stage.epoch = first + epoch * _RUNS
 
     def __call__(self, shards: Iterator[Any]) -> Iterator[Any]:
         return islice(shards, self.start, None, self.step)

@@ -1,0 +1,81 @@
+import os
+from functools import partial
+
+import pytest
+import torch
+from datasets import Dataset
+from torch.utils.data import IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_data import shard
+from tests import kit
+from tests.ecosystem import promises
+from tests.ecosystem.promises import BATCH, N
+
+
+@pytest.fixture(autouse=True)
+def set_vital(monkeypatch):
+    """torchdata 0.11 calls this usage counter, which torch 2.13 no longer has."""
+    if not hasattr(torch, "set_vital"):
+        monkeypatch.setattr(torch, "set_vital", lambda *_: None, raising=False)
+
+
+class Cursor(IterableDataset):
+    """Keeps its place, and notes each item that it reads."""
+
+    def __init__(self):
+        self.next = 0
+
+    def __iter__(self):
+        while self.next < N:
+            self.next += 1
+            kit.note("reads", item=self.next - 1)
+            yield {"id": self.next - 1}
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def indexable(**settings):
+    return StatefulDataLoader(promises.Rows(), BATCH, shuffle=True, **settings)
+
+
+def stream(**settings):
+    return StatefulDataLoader(shard(Cursor()), BATCH, **settings)
+
+
+def hugging_face_stream(**settings):
+    return StatefulDataLoader(shard(Dataset.from_dict({"id": range(N)}).to_iterable_dataset(4)), BATCH, **settings)
+
+
+WORKERS = {
+    "no workers": {},
+    "workers": {"num_workers": 2},
+    "persistent workers": {"num_workers": 2, "persistent_workers": True},
+}
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+class TestTrainAndResume:
+    def test_indexable_data(self, workers):
+        promises.assert_trains_and_resumes(partial(indexable, **workers), padding=1)
+
+    @pytest.mark.parametrize("build", [stream, hugging_face_stream])
+    def test_streams(self, build, workers):
+        promises.assert_trains_and_resumes(partial(build, **workers), shuffles=False)
+
+
+@pytest.mark.parametrize("build", [indexable, stream])
+def test_evaluates(build):
+    promises.assert_evaluates(partial(build, num_workers=2))
+
+
+def test_a_stream_resumes_without_reading_its_beginning_again():
+    promises.fit(stream, max_epochs=1, callbacks=[kit.save_every(1)])
+    os.remove("reads.jsonl")
+    promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)
+    assert min(read["item"] for read in kit.notes("reads")) == 3 * BATCH * promises.RANKS

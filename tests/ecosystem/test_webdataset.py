@@ -1,0 +1,112 @@
+from functools import partial
+
+import pytest
+import webdataset as wds
+from torch.utils.data import DataLoader
+
+from lightning_data import shard
+from tests import kit
+from tests.ecosystem import promises
+from tests.ecosystem.promises import BATCH, N
+
+SHARDS = 4
+
+
+def write(shards):
+    for number in range(shards):
+        with wds.TarWriter(f"{shards}-{number}.tar") as archive:
+            for i in range(number, N, shards):
+                archive.write({"__key__": str(i), "cls": i})
+
+
+@pytest.fixture(autouse=True)
+def archives(own_folder_and_environment):
+    write(SHARDS)
+    write(3)
+
+
+def row(sample):
+    return {"id": int(sample["cls"])}
+
+
+def source(shards=SHARDS, **settings):
+    return wds.WebDataset([f"{shards}-{n}.tar" for n in range(shards)], **{"shardshuffle": False, **settings}).map(row)
+
+
+def plain(workers=0, **settings):
+    return DataLoader(shard(source(**settings)), BATCH, num_workers=workers)
+
+
+def pipeline():
+    stages = wds.SimpleShardList("4-{0..3}.tar"), wds.split_by_worker, wds.tarfile_to_samples(), wds.map(row)
+    return DataLoader(shard(wds.DataPipeline(*stages)), BATCH, num_workers=2)
+
+
+def web_loader():
+    return wds.WebLoader(shard(source().batched(BATCH)), batch_size=None, num_workers=2)
+
+
+def shuffled(buffer, **settings):
+    return DataLoader(shard(source().compose(buffer)), BATCH, **settings)
+
+
+LOADERS = {
+    "no workers": plain,
+    "workers": partial(plain, 2),
+    "already split": partial(plain, 2, nodesplitter=wds.split_by_node),
+    "pipeline": pipeline,
+    "WebLoader": web_loader,
+}
+
+
+@pytest.mark.parametrize("build", LOADERS.values(), ids=LOADERS)
+class TestArchives:
+    def test_train_and_resume(self, build):
+        promises.assert_trains_and_resumes(build, shuffles=False)
+
+    def test_evaluate(self, build):
+        promises.assert_evaluates(build)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_seeded_shuffle_follows_the_epoch_and_resumes(workers, persistent):
+    buffer = wds.detshuffle(8, initial=8, seed=1)
+    promises.assert_trains_and_resumes(partial(shuffled, buffer, num_workers=workers, persistent_workers=persistent))
+
+
+def test_what_unequal_shares_leave_over_in_training_is_reported():
+    def build():
+        return DataLoader(shard(source(3)), BATCH)
+
+    assert promises.assert_trains(build, shuffles=False, dropped=N // 2)["dropped"] > 0
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_unequal_shares_evaluate(sized):
+    def build():
+        return DataLoader(shard(source(3).with_length(N) if sized else source(3)), BATCH)
+
+    promises.assert_evaluates(build)
+
+
+def test_a_shuffle_seeded_by_the_clock_trains_and_warns_on_resume():
+    build = partial(shuffled, wds.shuffle(20, initial=20))
+    promises.assert_trains(build)
+    promises.fit(build, "resumed", "ckpt/2.ckpt", max_epochs=1)
+    assert kit.warned("may repeat or miss samples")
+
+
+def test_shards_shuffled_before_the_split_come_once():
+    def build():
+        stages = wds.SimpleShardList("4-{0..3}.tar"), wds.shuffle(4, seed=1), wds.split_by_worker
+        return DataLoader(
+            shard(wds.DataPipeline(*stages, wds.tarfile_to_samples(), wds.map(row))), BATCH, num_workers=2
+        )
+
+    promises.assert_evaluates(build)
+
+
+def test_fewer_archives_than_ranks_are_refused():
+    write(1)
+    with pytest.raises(Exception, match="fewer shards than workers"):
+        promises.fit(partial(plain, shards=1))
