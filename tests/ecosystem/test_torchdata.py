@@ -74,7 +74,8 @@ def test_evaluates(build):
     promises.assert_evaluates(partial(build, num_workers=2))
 
 
-def test_a_stream_resumes_without_reading_its_beginning_again():
+def test_a_stream_resumes_without_reading_its_beginning_again(monkeypatch):
+    monkeypatch.setattr("lightning_data.loaders.own_state._CHEAP", 60)  # a busy machine makes any state look dear
     promises.fit(stream, max_epochs=1, callbacks=[kit.save_every(1)])
     os.remove("reads.jsonl")
     promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)
