@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import random
 
@@ -22,5 +23,8 @@ def own_folder_and_environment(tmp_path, monkeypatch):
     np.random.seed(0)
     torch.manual_seed(0)
     yield
+    for child in multiprocessing.active_children():  # ranks that a time-out left would keep pytest from ending
+        child.kill()
+        child.join()
     os.environ.clear()
     os.environ.update(environment)

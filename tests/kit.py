@@ -78,7 +78,9 @@ def free_port():
 
 
 def python(*arguments, timeout=100, **options):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -199,4 +201,6 @@ class Validating(Recorder):
 
 def save_every(steps, folder="ckpt"):
     """Keeps `<global step>.ckpt`."""
-    return pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=steps, save_top_k=-1, auto_insert_metric_name=False)
+    return pl.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=steps, save_top_k=-1, auto_insert_metric_name=False
+    )

@@ -32,6 +32,7 @@ def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], A
         split_order(feed, feed.ordering)
     copy_for_rank(feed)
     feed.outer = process(feed.loader)
+    feed.plan.wrapped = feed.outer is not feed.loader
     return feed
 
 
@@ -60,9 +61,9 @@ def choose_seed(feed: Feed) -> None:
     held = (getattr(holder, "generator", None) for holder in holders)
     generator = next((each for each in held if isinstance(each, torch.Generator)), None)
     if generator is None or generator is torch.default_generator:
-        feed.reseed(mix(feed.context.own_seed, feed.context.salt))
+        feed.reseed(mix(feed.context.own_seed, feed.context.salt, feed.context.repeat))
     else:
-        feed.reseed(mix(generator.initial_seed()))
+        feed.reseed(mix(generator.initial_seed(), feed.context.repeat))
 
 
 def compare_kinds(feed: Feed) -> None:
@@ -113,7 +114,7 @@ def split_stream(feed: Feed) -> None:
     feed.splitters = splitters_in(loader.dataset if is_torch_loader(loader) else loader)
     batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
     for splitter in feed.splitters:
-        splitter.bind(Place(context.rank, context.replicas, batch_size, _gathers(context)))
+        splitter.bind(Place(context.rank, context.replicas, batch_size, _gathers(context), exact=not context.pad))
     feed.tally.stream = True
     if context.replicas > 1:
         feed.tally.split = Split.SHARD if feed.splitters else Split.UNKNOWN

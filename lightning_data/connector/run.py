@@ -21,7 +21,7 @@ class Run:
     replicas: int = 1
     local_ranks: int = 1
     split: bool = True
-    repeat: int = 0  # earlier calls of the same kind: predicting again gives new augmentation
+    repeat: int = 0
     passes_frozen: bool = False
     seeds: tuple[int, int] | None = None  # rank 0's and this rank's
     hooks: dict[str, HookMemory] = field(default_factory=dict)
@@ -40,7 +40,8 @@ class Run:
             self.replicas,
             self.split,
             self.options,
-            salt=f"{stage}/{index}/{self.repeat}",
+            salt=f"{stage}/{index}",
+            repeat=self.repeat,
             shared_seed=self.seeds[0],
             own_seed=self.seeds[1],
             **details,

@@ -30,8 +30,10 @@ def watching_waits(feeds: Callable[[], Iterable[Feed]], timeout: float | None) -
                         stacklevel=1,
                     )
 
-    threading.Thread(target=watch, name="lightning_data waits", daemon=True).start()
+    watcher = threading.Thread(target=watch, name="lightning_data waits", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         stop.set()
+        watcher.join()

@@ -105,7 +105,7 @@ class EpochLoopMixin:
         if len(states) == len(keepers):
             done = self.batch_progress.current.ready
             for feed, state in zip(keepers, states, strict=True):
-                feed.start, feed.restored = Position(batches=done, own=OwnState(state, done, finished=True)), True
+                feed.start, feed.restored = Position(batches=done, own=OwnState(state, done, finished=not done)), True
         elif states:
             self.trainer._api.warn(
                 f"This checkpoint was saved by stock Lightning with the states of {len(states)} loader(s), which do not"

@@ -11,6 +11,7 @@ from lightning_data.integration import metrics
 from lightning_data.integration.building import build
 from lightning_data.integration.host import run_of
 from lightning_data.integration.passing import PassingMixin
+from lightning_data.integration.progress import Next
 from lightning_data.integration.resuming import as_in_epoch
 from lightning_data.integration.uneven_gather import padding_gathers
 from lightning_data.loaders.context import Context, Stage
@@ -36,8 +37,11 @@ class EvaluationLoopMixin(PassingMixin):
     def run(self) -> Any:
         trainer, run = self.trainer, run_of(self.trainer)
         in_training = self._trainer_fn == "fit" and not trainer.sanity_checking
+        progress = trainer.fit_loop.progress
         if in_training:
             trainer.fit_loop.epoch_loop.before_validation()
+        elif trainer.sanity_checking:  # Lightning undoes what it draws
+            progress.fixed = progress.mark(Next.EPOCH)
         started = time.perf_counter()
         try:
             return super().run()  # type: ignore[misc]
@@ -46,6 +50,7 @@ class EvaluationLoopMixin(PassingMixin):
             if in_training:
                 run.add_time("train", started - time.perf_counter())
             elif trainer.sanity_checking:
+                progress.fixed = None
                 for feed in run.feeds.get("val", ()):
                     feed.tally.samples = feed.tally.repeated = feed.tally.dropped = 0
 

@@ -54,7 +54,7 @@ def setup_dataloaders(
     shared = ranks.broadcast(seed) if use_distributed_sampler else 0  # `shard` needs one seed on all ranks
     prepared = []
     for loader in loaders:
-        name, salt = f"loader {session.loaders}", f"train/{session.loaders}/0"
+        name, salt = f"loader {session.loaders}", f"train/{session.loaders}"
         session.loaders += use_distributed_sampler
         context = Context(
             "train", name, ranks, rank, replicas, use_distributed_sampler, salt=salt, shared_seed=shared, own_seed=seed

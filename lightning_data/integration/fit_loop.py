@@ -54,9 +54,9 @@ class FitLoopMixin:
             "training_step", trainer.lightning_module
         ):
             return
-        if trainer.reload_dataloaders_every_n_epochs:
-            self.progress.build_random = self.progress.random()
+        random = self.progress.random()
         self._combined_loader = build(trainer, "train", self._data_source, pad=True)
+        self.progress.build_random = self.progress.if_drawn(random)
         self._last_train_dl_reload_epoch = trainer.current_epoch
         self._data_fetcher = trainer._api.select_fetcher(trainer, trainer._api.RunningStage.TRAINING)
         self._data_fetcher.setup(Turns())
@@ -103,7 +103,7 @@ class FitLoopMixin:
         elif isinstance(interval := trainer.val_check_interval, int):
             trainer.val_check_batch = interval
             if interval > length and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0:
-                if self.progress.epoch_random is None:  # a later, shorter epoch just goes without
+                if not self.progress.started:  # a later, shorter epoch just goes without
                     raise ValueError(
                         f"`val_check_interval` ({interval}) must be less than or equal to the number of the training"
                         f" batches ({length}). To count over epochs, set `check_val_every_n_epoch=None`. To turn"
@@ -136,11 +136,11 @@ class FitLoopMixin:
                 feed.set_epoch(self.epoch_progress.current.processed)
         self.measure()
         with nullcontext() if resume is None else resume.starting_epoch():
-            progress.fixed = None
-            progress.epoch_random = progress.random()
-            progress.fixed = progress.mark(Next.EPOCH, progress.epoch_random)
+            progress.started, progress.fixed = True, progress.mark(Next.EPOCH)
+            random = progress.fixed.random
             self._combined_loader.hide_once()
             super().on_advance_start()  # type: ignore[misc]
+            progress.epoch_random = progress.if_drawn(random)
 
     def on_advance_end(self) -> None:
         self.progress.ending = True

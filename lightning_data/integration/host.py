@@ -2,6 +2,9 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,6 +83,20 @@ class Host:
                 run.hooks[name] = HookMemory()
                 run.scope.enter_context(shadowed(owner, name, run.hooks[name]))
 
+    def guard_setup(self) -> None:
+        """Ranks without a store learn of a failure only in a collective, so each `setup` ends with one."""
+        trainer, run = self._trainer, run_of(self._trainer)
+
+        def together(guard: ExitStack, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            guard.close()  # a later call is the user's own, maybe on one rank alone
+            with run.ranks.together("`setup`"):
+                return hook(*args, **kwargs)
+
+        for owner in (trainer.datamodule, trainer.lightning_module):
+            if isinstance(run.ranks, StrategyRanks) and trainer._api.is_overridden("setup", owner):
+                guard = run.scope.enter_context(ExitStack())
+                guard.enter_context(shadowed(owner, "setup", partial(together, guard)))
+
     def ready(self) -> Run:
         """A collective, before a loader is prepared."""
         trainer, run = self._trainer, run_of(self._trainer)
@@ -126,4 +143,5 @@ class ConnectorMixin:
                             call(trainer, "prepare_data")
         if trainer.data_connector._running:
             trainer._host.remember_hooks()
+            trainer._host.guard_setup()
             ranks.setting_up("`setup`")

@@ -8,6 +8,7 @@ import torch
 
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Position
+from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.workers.seeding import Snapshot, tensor_from_text, to_text
 
 
@@ -36,6 +37,9 @@ class RandomState(NamedTuple):
         self.host.restore()
         if self.device is not None and (module := _generator_module(device)):
             module.set_rng_state(self.device, device)
+
+    def same_as(self, other: "RandomState | None") -> bool:
+        return other is not None and fingerprint(self) == fingerprint(other)
 
     def encode(self, device: torch.device) -> dict[str, Any]:
         on_device = {} if self.device is None else {device.type: to_text(self.device.numpy().tobytes())}
@@ -68,8 +72,9 @@ class Progress:
     data: Epoch | None = None  # while the epoch's batches run
     window: Mark | None = None  # the start of the accumulation window: a checkpoint holds no gradients
     fixed: Mark | None = None  # holds until the next epoch starts, or its first batch
-    epoch_random: RandomState | None = None  # before this epoch's `on_train_epoch_start`
-    build_random: RandomState | None = None  # before the training loaders were reloaded
+    started: bool = False  # an epoch has
+    epoch_random: RandomState | None = None  # before this epoch's `on_train_epoch_start`, if that drew
+    build_random: RandomState | None = None  # before the training loaders were built, if that drew
     began: tuple[int, int] | None = None  # batches and optimizer steps when the current step began
     validation: tuple[RandomState, bool] | None = None  # before it, and whether it was on schedule
     validated: bool = False
@@ -78,6 +83,9 @@ class Progress:
 
     def random(self) -> RandomState:
         return RandomState.take(self.trainer.strategy.root_device)
+
+    def if_drawn(self, before: RandomState) -> RandomState | None:
+        return None if before.same_as(self.random()) else before
 
     def mark(self, next_: Next, random: RandomState | None = None, ahead: int = 0) -> Mark:
         fit = self.trainer.fit_loop

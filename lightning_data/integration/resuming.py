@@ -107,14 +107,17 @@ class Resume:
         built = self._built_in("train")
         reloads = bool(trainer.reload_dataloaders_every_n_epochs)
         self._reloaded = reloads and built is None
-        if reloads and fit._last_train_dl_reload_epoch != built:
+        random = self._stored_random("build_random")
+        if (reloads and fit._last_train_dl_reload_epoch != built) or (
+            random and not random.same_as(fit.progress.build_random)
+        ):
             fit._combined_loader = None  # built early, for an estimate
         if self._reloaded:
             self._restore(self._random)
             fit.setup_data()
             self._random = self._random and fit.progress.random()
         else:
-            self._restore(self._stored_random("build_random"))
+            self._restore(random)
             with as_in_epoch(trainer, self.epoch if built is None else built):
                 fit.setup_data()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -64,6 +65,17 @@ def datasets_in(*roots: object) -> list[Any]:
 def generators_in(parts: list[Any]) -> list[Any]:
     held = (value for part in parts for value in _attributes(part).values())
     return list({id(value): value for value in held if is_generator(value)}.values())
+
+
+def generator_holder(value: object, depth: int = 6) -> object:
+    """Some object within a dataset, such as a transform, that holds a random generator; or None."""
+    members = value if type(value) in (list, tuple) else (value if type(value) is dict else _attributes(value)).values()  # type: ignore[attr-defined]
+    for member in islice(members if depth and not isinstance(value, type | ModuleType) else (), 32):  # type: ignore[arg-type]
+        if is_generator(member):
+            return value
+        if not isinstance(member, torch.nn.Module) and (holder := generator_holder(member, depth - 1)) is not None:
+            return holder
+    return None
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Feed:
             member.reseed(mix(seed, number))
         if self.ordering is not None:
             self.ordering.seed = seed
-            self.ordering.fetch_seed = self.plan.seed = mix(seed, self.context.salt, self.context.rank)
+            self.ordering.fetch_seed = self.plan.seed = mix(seed, "fetch", self.context.rank)
 
     @property
     def dealt(self) -> bool:

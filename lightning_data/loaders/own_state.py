@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import deque
 from typing import Any
 
 from lightning_data.loaders.feed import Feed, OwnState
@@ -15,13 +16,15 @@ class StateKeeper:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._due = 0.0
+        self._costs = deque([0.0], maxlen=3)  # one slow call says more about the machine than about the state
 
     def after_batch(self, batches: int, random: Snapshot | None, previous: OwnState | None) -> OwnState | None:
         started = time.perf_counter()
         if self._feed.outer is not self._feed.loader or started < self._due:  # a wrapper may have read far ahead
             return previous
         state = OwnState(self._state(), batches, random=random)
-        cost = time.perf_counter() - started
+        self._costs.append(time.perf_counter() - started)
+        cost = min(self._costs)
         self._due = started + cost / _SHARE if cost > _CHEAP else 0.0
         return state
 

@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
 from lightning_data.loaders.anatomy import length_of
 from lightning_data.loaders.feed import Feed, Position
 from lightning_data.loaders.lap import Lap
@@ -99,12 +97,18 @@ class Pass:
             tally.dropped += step.dropped
         if step.last and self.feed.context.rank == 0 and self.feed.ordering is not None:
             padded = self.feed.ordering.distributed_sampler
-            if type(padded) is DistributedSampler:
-                surplus = padded.total_size - (length_of(padded.dataset) or 0)
+            # A subclass may keep no dataset, or use `total_size` for something other than evening out the ranks.
+            held = length_of(getattr(padded, "dataset", self.feed.dataset)) or 0
+            surplus = getattr(padded, "total_size", held) - held
+            if abs(surplus) < getattr(padded, "num_replicas", 0):
                 tally.repeated, tally.dropped = tally.repeated + max(surplus, 0), tally.dropped + max(-surplus, 0)
 
     def _drop_iterator(self) -> None:
         iterator, self._iterator = self._iterator, None
+        if self.feed.outer is not self.feed.loader:
+            # XLA's iterator has threads that read on, into our next pass, and no public way to end them.
+            if close := getattr(getattr(iterator, "_loader", None), "close", None):
+                close()
         if self.feed.ordering is not None:
             self.feed.ordering.arm(None)
         persistent = getattr(self.feed.outer, "persistent_workers", False) or self.feed.plan.keep_workers

@@ -55,6 +55,15 @@ class ReadPass(Pass):
         self._finished = self._started = False
         self._scope: Seeded | None = None
         self._held: list[Any] = []
+        self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
+        self._echoes = False  # the loader hands out a batch more than once
+
+    def more(self) -> bool:
+        has, own, done = super().more(), self.position.own, self._read_to.batches
+        if not has and self._keeper and own and 0 < own.at < done and self._ahead is None:
+            # An older state would have the next pass go on with this one.
+            self.position = self.position._replace(own=self._keeper.after_pass(self._finished)._replace(at=done))
+        return has
 
     def may_have_more(self) -> bool:
         if self.reads_ahead or self._verdict is not None:
@@ -67,6 +76,8 @@ class ReadPass(Pass):
             self._start()
         elif self._ahead is None:
             self._ahead = self._read()
+            if self._ahead and self._ahead.position.entries is None:  # it may stem from the entries just consumed
+                self.position = self.position._replace(entries=None)
         return self._ahead is not None
 
     def _take(self) -> Any:
@@ -115,6 +126,9 @@ class ReadPass(Pass):
             self._scope = Private(feed.plan.pass_seed)
             self._hold_generators()
         if self._restored and self._keeper and own:
+            if own.at and own.finished:
+                self._read_to = target
+                return None
             with self._private():
                 self._keeper.load(own)
             if own.at:
@@ -182,6 +196,8 @@ class ReadPass(Pass):
         loader = self.feed.loader
         if self.feed.ordering is not None or not is_torch_loader(loader) or loader.drop_last:
             return True
+        if self._keeper and done == self.cap and self._samples % (loader.batch_size or 1):
+            return False  # a short batch was its last: let it see its end, where it may reset its state
         # Each worker of a stream can end on a short batch, so its samples take more batches than `len(loader)`.
         return done + 1 >= self.cap + loader.num_workers or not 0 < self._samples < (length_of(loader.dataset) or 0)
 
@@ -210,8 +226,11 @@ class ReadPass(Pass):
 
     def _trace(self, batch: Any) -> tuple[Step, bool]:
         """The batch's step, and whether it is certain that the loader has made one batch of each step so far."""
-        feed, samples = self.feed, None
+        feed, made, samples = self.feed, None, None
         delivered = feed.plan.delivered
+        if self._made and self._made[0] is batch and not (delivered and delivered[0][0] is batch):
+            self._echoes = True
+            return Step(None, self._made[1], 0, repeats=self._made[1]), False
         latest = feed.copy and feed.copy.latest and feed.copy.latest()
         traced = latest is self._iterator
         if delivered:
@@ -220,6 +239,7 @@ class ReadPass(Pass):
         if not traced:
             feed.plan.delivered = None  # it would only grow
         step = self.lap.advance() if self.lap is not None and self.lap.claimed else None
+        self._made = (batch, step.samples) if step and made is batch else None
         if step is not None and step.samples:
             return step, traced
         return Step(None, samples or likely_rows(batch), 0), False
@@ -227,9 +247,11 @@ class ReadPass(Pass):
     def _count_leftovers(self) -> None:
         tally, deadline = self.feed.tally, time.monotonic() + _COUNTING
         fresh_each_pass = self._keeper is None and not self.feed.continuous  # or reading on would lose data
+        # Left before its end, a loader with a state may give the rest in place of its next pass.
+        must_finish = self._keeper is not None and self._own_length is not None and not self.feed.continuous
         while self._ahead is not None:
             tally.dropped += self._ahead.step.samples
-            if (
+            if not must_finish and (
                 not fresh_each_pass
                 or not isinstance(self.feed.loader, DataLoader | Sequence)
                 or time.monotonic() > deadline
@@ -260,4 +282,11 @@ class ReadPass(Pass):
         if self.lap is None and is_torch_loader(feed.loader) and feed.loader.drop_last and self._samples:
             if self._at_length() and not self._restored:
                 dropped = max(dropped, (length_of(feed.dataset) or 0) - self._samples)
+        if self._echoes and self.lap is not None and self._at_length() and self.lap.upcoming():
+            dropped += sum(step.samples - step.repeats for step in islice(iter(self.lap.advance, None), self.cap))
+            feed.context.warn(
+                "echoes",
+                f"`{type(feed.loader).__name__}` repeats its batches and its length does not count that, so each"
+                f" epoch of {feed.name} ends before its data does. Give it a `__len__` that counts every batch.",
+            )
         feed.tally.dropped += dropped

@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker  # the only way to change what `get_worker_info` returns
 
 from lightning_data.loaders.anatomy import datasets_in, follows_epochs, generators_in, length_of
-from lightning_data.loaders.native_splits import has_shard_method, split_over_ranks
+from lightning_data.loaders.native_splits import has_shard_method, is_one_pass_over_files, split_over_ranks
 from lightning_data.order.keys import mix
 from lightning_data.ranks.distributed import is_initialized
 from lightning_data.ranks.fingerprint import fingerprint, leaves
@@ -35,6 +35,7 @@ class Place:
     replicas: int = 1
     batch_size: int = 1
     blocks: bool = False  # ranks take whole batches in turn, instead of every n-th item
+    exact: bool = False  # every item must come, so a length that is a guess is worse than none
 
 
 class WatchedInfo:
@@ -68,13 +69,15 @@ class Splitter:
         self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
         self._notes: torch.Tensor | None = None  # of the first two workers: items seen, who splits, digests
         self._count = 0
+        self._spent = False  # the source has ended, and may have rewound itself, but the pass has not
         self._scope: Private | None = None
         self._loaded: dict[str, Any] | None = None
 
     def bind(self, place: Place) -> None:
         if self._board is None:
-            self._board = torch.tensor([-1, 0, 1], device="cpu").share_memory_()
-            self._notes = torch.zeros(2, 1 + _ITEMS, _FIELDS, dtype=torch.int64, device="cpu").share_memory_()
+            with torch.inference_mode(False):  # they are written to outside it too
+                self._board = torch.tensor([-1, 0, 1], device="cpu").share_memory_()
+                self._notes = torch.zeros(2, 1 + _ITEMS, _FIELDS, dtype=torch.int64, device="cpu").share_memory_()
         if place != self.place:
             self.place, self._native = place, None
 
@@ -122,6 +125,8 @@ class Splitter:
             own = length_of(stream.shard(num_shards=place.replicas, index=place.rank))
             if own is not None:
                 return own
+        if place.exact and place.replicas > 1 and self._native is not None and is_one_pass_over_files(stream):
+            raise TypeError("A rank's share of a stream that is split by files has no known length.")
         total = len(self.source)
         size = place.batch_size if place.blocks else 1
         rounds, rest = divmod(total, size * place.replicas)
@@ -136,6 +141,7 @@ class Splitter:
         loaded, self._loaded = self._loaded, None
         if self._native is not None or (self._board is None and place.replicas * workers == 1):
             return iter(stream)
+        self._spent = bool(loaded and loaded["spent"])
         seed = self._seed(info, place)
         self._scope, self._count = Private(seed), loaded["count"] if loaded else 0
         if loaded and loaded["random"]:
@@ -158,7 +164,7 @@ class Splitter:
         self, stream: Any, place: Place, worker: int, workers: int, info: WatchedInfo, notes: torch.Tensor | None
     ) -> Iterator[Any]:
         assert self._scope is not None
-        scope, source, seen, ended = self._scope, _lazily(stream), 0, False
+        scope, source, seen, ended = self._scope, _lazily(stream), 0, self._spent
         while not ended:
             kept: list[Any] = []
             with swapping, scope, info.shown():
@@ -175,8 +181,9 @@ class Splitter:
                     if kept and ((place.blocks and place.batch_size > 1) or self._count % place.replicas == 0):
                         break
                 else:
-                    ended = True
+                    ended = self._spent = True
             yield from kept
+        self._spent = get_worker_info() is not None  # other workers may go on, and a restored worker is read again
 
     def sighting(self, worker: int = 0) -> Sighting:
         if self._notes is None:
@@ -192,7 +199,8 @@ class Splitter:
 
     def state_dict(self) -> dict[str, Any]:
         random = self._scope and self._scope.state and list(self._scope.state)
-        return self._loaded or {"source": self.stream().state_dict(), "count": self._count, "random": random}
+        own = {"count": self._count, "spent": self._spent, "random": random}
+        return self._loaded or {"source": self.stream().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.stream().load_state_dict(state["source"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from lightning_data.loaders.anatomy import length_of
+from lightning_data.loaders.anatomy import generator_holder, length_of
 from lightning_data.loaders.feed import Feed, OwnState, Position
 from lightning_data.loaders.passes import RESUME_CURE
 from lightning_data.workers.seeding import Snapshot
@@ -73,6 +73,13 @@ def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
         feed.reseed(record["seed"])
     feed.shard_seed = record["shard_seed"]
     ordering = feed.ordering
+    if ordering is not None and (holder := generator_holder([feed.dataset, feed.loader.collate_fn])) is not None:
+        feed.context.warn(
+            "generator",
+            f"A `{type(holder).__name__}` in {feed.name} holds a random generator of its own, which checkpoints do not"
+            " cover. The samples resume exactly; their augmentation does so only if it draws from, or is seeded for"
+            " each sample from, the global generators of `torch`, `numpy.random` or `random`.",
+        )
     if ordering is not None and type(ordering.sampler).__name__ == record["data"].get("sampler"):
         if record["generators"] is not None:
             ordering.generator_states = record["generators"]

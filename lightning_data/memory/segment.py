@@ -16,6 +16,8 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
+from lightning_data.memory import memfd
+
 _ALIGNMENT = 64
 _CHECK_EVERY = 2**26  # bytes written between two looks at the free memory
 _mapped: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
@@ -89,15 +91,13 @@ class Writer:
 @contextmanager
 def new_file() -> Iterator[tuple[int, Writer]]:
     """A descriptor and its writer. The file is sealed when the block ends, and closed if the block fails."""
-    import fcntl  # not on every platform that can import this package
-
-    fd = os.memfd_create("lightning_data", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memfd.create("lightning_data")
     writer = Writer(fd)
     try:
         os.fchmod(fd, 0o600)
         yield fd, writer
         writer.close()
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memfd.seal(fd)
     except BaseException as error:
         with suppress(OSError):
             writer.close()

@@ -38,6 +38,7 @@ class Plan:
     keep_workers: bool = False
     endless: bool = False  # a new pass follows each one
     own_threads: bool = False  # the loader may fetch from threads of its own
+    wrapped: bool = False  # by a strategy
     listeners: Sequence[Any] = ()
     wrap_init: Callable[[Any], Any] = identity
     epoch: int = 0
@@ -80,6 +81,7 @@ class Batches(LoaderIterator):
         self._persistent = loader.num_workers > 0 and (loader.persistent_workers or plan.keep_workers)
         self._deaths: Counter[int] = Counter()
         self._num_yielded = 0
+        self._failure: Exception | None = None  # of `start`, to be raised with the first batch
 
     def _begin(self) -> None:
         raise NotImplementedError
@@ -95,6 +97,15 @@ class Batches(LoaderIterator):
         raise NotImplementedError
 
     def start(self) -> None:
+        self._failure = None
+        try:
+            self._start()
+        except Exception as error:
+            if not self._plan.wrapped:
+                raise
+            self._failure = error  # XLA's wrapper waits for ever if `iter` raises
+
+    def _start(self) -> None:
         self._due, self._num_yielded = False, 0
         self._deaths.clear()
         self._begin()
@@ -153,6 +164,8 @@ class Batches(LoaderIterator):
         while True:
             if self._due:
                 self.start()
+            if self._failure is not None:
+                raise self._failure
             try:
                 result = self._take()
             except WorkerDiedError as death:

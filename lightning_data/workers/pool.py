@@ -1,6 +1,8 @@
 """torch's worker processes, watched by us so that a death can be survived."""
 
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,6 +14,11 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the wo
 from lightning_data.workers.transport import Lost
 
 _LOOK_EVERY = 0.1  # seconds; torch looks every five
+
+# Ranks can be threads, and two forks at once are unsafe: filelock, which torch imports, refuses the second.
+_starting = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class WorkerDiedError(RuntimeError):
@@ -30,7 +37,8 @@ def _ending(code: int | None) -> str:
 class Pool(_MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
-        super().__init__(loader)
+        with _starting:
+            super().__init__(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if self._worker_pids_set:  # or torch's SIGCHLD handler raises in the middle of the user's step

@@ -6,6 +6,7 @@ and ``set_state``, each of which costs more than everything here together.
 
 import base64
 import ctypes
+import os
 import random
 import threading
 import zlib
@@ -16,6 +17,9 @@ import torch
 
 # The global generators belong to the process, and ranks can be its threads.
 swapping = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a worker may be forked while another thread fetches. `logging` does the same.
+    os.register_at_fork(after_in_child=swapping._at_fork_reinit)  # type: ignore[attr-defined]
+_open: list["Seeded"] = []  # in the order of entry; threads can leave in another
 
 _get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
@@ -39,12 +43,18 @@ class Snapshot(NamedTuple):
     @classmethod
     def take(cls) -> Self:
         bits = _get_bits()
-        _set_bits(bits)  # forgets the spare normal draw, which the bits do not hold
+        if swapping.acquire(blocking=False):  # or else they are a fetching thread's, and not ours to touch
+            _set_bits(bits := _get_bits())  # forgets the spare normal draw, which the bits do not hold
+            swapping.release()
         twister = type(bits) is np.random.MT19937
         numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if twister else bits.state
         return cls(torch.default_generator.get_state(), numpy, random.getstate())
 
     def restore(self) -> None:
+        with swapping:
+            self._restore()
+
+    def _restore(self) -> None:
         torch.default_generator.set_state(self.torch)
         random.setstate(self.python)
         bits, state = _get_bits(), self.numpy
@@ -88,6 +98,16 @@ def plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+def _current() -> tuple[Any, ...]:
+    return torch.default_generator.get_state(), _get_bits(), random.getstate()
+
+
+def _put_back(states: tuple[Any, ...]) -> None:
+    torch.default_generator.set_state(states[0])
+    _set_bits(states[1])
+    random.setstate(states[2])
+
+
 class Seeded:
     """A scope that starts from ``seed`` each time it is entered."""
 
@@ -97,16 +117,21 @@ class Seeded:
 
     def __enter__(self) -> None:
         with swapping:
-            self._outer = torch.default_generator.get_state(), _get_bits(), random.getstate()
+            self._outer = _current()
+            _open.append(self)
             _set_bits(self._bits)
             self._install()
 
     def __exit__(self, *_: object) -> None:
         with swapping:
+            after, place = self._outer, _open.index(self)
+            del _open[place]
+            if place < len(_open):  # another thread's scope began inside this one, and goes on
+                after, inner = _current(), _open[place]
+                _put_back(inner._outer)
+                inner._outer = self._outer
             self._keep()
-            torch.default_generator.set_state(self._outer[0])
-            _set_bits(self._outer[1])
-            random.setstate(self._outer[2])
+            _put_back(after)
 
     def _install(self) -> None:
         seed_globals(self.seed)

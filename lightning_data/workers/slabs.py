@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_data.memory import memfd
+
 _HEADER = 64
 _BUSY, _MAPPED = 0, 1  # bytes of the header
 _IDLE_BATCHES = 16  # after which a slab is given up
@@ -70,7 +72,7 @@ class Supply:
         room = _HEADER + (1 << (size - 1).bit_length())  # pages that are never touched cost nothing
         slab = next((slab for slab in self._slabs if slab.address[2] == room and slab.free()), None)
         if slab is None:
-            fd = os.memfd_create("lightning_data batch")
+            fd = memfd.create("lightning_data batch")
             os.fchmod(fd, 0o600)
             os.ftruncate(fd, room)
             path = f"/proc/{self.name}/fd/{fd}"

@@ -75,7 +75,6 @@ def test_evaluates(build):
 
 
 def test_a_stream_resumes_without_reading_its_beginning_again(monkeypatch):
-    monkeypatch.setattr("lightning_data.loaders.own_state._CHEAP", 60)  # a busy machine makes any state look dear
     promises.fit(stream, max_epochs=1, callbacks=[kit.save_every(1)])
     os.remove("reads.jsonl")
     promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)

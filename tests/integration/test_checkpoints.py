@@ -1,0 +1,131 @@
+"""What we store, who can open it, and saving where not all ranks take part."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler
+
+from lightning_data import shard
+from lightning_data.integration import checkpoints
+from tests.integration.test_resume import Counts, Joins
+from tests.kit import Augmented, Ids, Recorder, Shuffled, assert_once, batches, notes, save_every, seen, trainer, warned
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def fixture_loaders():
+    """Those of the run that saved `fixtures/version-1.ckpt`, on 2 ranks after 5 steps."""
+    return [
+        DataLoader(Augmented(12), 2, shuffle=True),
+        DataLoader(Ids(8), 2, sampler=SubsetRandomSampler(range(8), torch.Generator())),
+        DataLoader(shard(Shuffled(12)), 2),
+        Counts(),
+    ]
+
+
+def test_version_1_resumes_as_it_did_when_it_was_saved():
+    trainer(max_epochs=3).fit(Joins(), fixture_loaders(), ckpt_path=FIXTURES / "version-1.ckpt", weights_only=True)
+    wanted = json.loads((FIXTURES / "version-1.json").read_text())
+    assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids) for ids in wanted]
+
+
+def loader():
+    return DataLoader(Ids(16), 2, shuffle=True)
+
+
+def test_the_state_is_small_plain_data_under_one_key_and_stock_opens_it():
+    trainer(callbacks=[save_every(2)]).fit(Recorder("ours"), loader())
+    trainer(callbacks=[save_every(2, "stock")], kind=pl.Trainer).fit(Recorder("stock"), loader())
+    ours, stock = (torch.load(f"{folder}/2.ckpt", weights_only=True) for folder in ("ckpt", "stock"))
+    state = ours["loops"].pop("lightning_data")
+    assert ours.keys() == stock.keys() and ours["loops"] == stock["loops"]
+    assert state["version"] == 1 and len(json.dumps(state)) < 40_000
+    trainer(kind=pl.Trainer).fit(Recorder(), loader(), ckpt_path="ckpt/2.ckpt")
+    assert len(batches(rank=0)) == 2
+
+
+@pytest.mark.parametrize(("path", "steps", "warnings"), [("ckpt/3.ckpt", 13, 1), ("end.ckpt", 8, 0)])
+def test_we_open_stocks_checkpoints(path, steps, warnings):
+    stock = trainer(1, callbacks=[save_every(3)], kind=pl.Trainer)
+    stock.fit(Recorder("stock"), loader())
+    stock.save_checkpoint("end.ckpt")
+    trainer(1, max_epochs=2).fit(Recorder(), loader(), ckpt_path=path)
+    assert len(batches()) == steps and len(warned("position in the data is unknown")) == warnings
+    assert_once(seen(epoch=1), range(16))
+
+
+def test_a_loaders_own_state_passes_between_stock_and_us():
+    trainer(1, callbacks=[save_every(2)], kind=pl.Trainer).fit(Recorder("stock"), Counts(6))
+    trainer(1).fit(Recorder(), Counts(6), ckpt_path="ckpt/2.ckpt")
+    assert [int(i) for i in seen()] == [4, 5, 6]  # stock saves it one batch ahead
+
+
+@pytest.mark.parametrize(
+    ("damage", "told"),
+    [
+        (lambda state: {**state, "version": 2}, "version 2.*Upgrade"),
+        (lambda state: {**state, "batch": 1}, "damaged"),
+        (lambda state: {**state, "ranks": []}, "damaged"),
+        (lambda state: {"version": 1}, "damaged"),
+        (lambda state: "junk", "damaged"),
+    ],
+)
+def test_damaged_or_newer_state_is_refused_and_left_untouched(damage, told):
+    trainer(1, callbacks=[save_every(2)]).fit(Recorder(), loader())
+    checkpoint = torch.load("ckpt/2.ckpt")
+    checkpoint["loops"]["lightning_data"] = damage(checkpoint["loops"]["lightning_data"])
+    torch.save(checkpoint, path := Path("bad.ckpt"))
+    before = path.read_bytes()
+    with pytest.raises(RuntimeError, match=told):
+        trainer(1).fit(Recorder(), loader(), ckpt_path=path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("cause", ["an exception", "a signal"])
+def test_a_checkpoint_on_an_interruption_keeps_the_position_and_says_what_it_lost(cause):
+    class Interrupted(Recorder):
+        def on_before_backward(self, loss):
+            if self.global_step == 3:
+                if cause == "an exception":
+                    raise KeyError
+                previous = signal.signal(signal.SIGUSR1, lambda *_: self.trainer.save_checkpoint("on_exception.ckpt"))
+                os.kill(os.getpid(), signal.SIGUSR1)
+                signal.signal(signal.SIGUSR1, previous)
+                raise KeyError
+
+    callbacks = [pl.callbacks.OnExceptionCheckpoint(".")] * (cause == "an exception")
+    with pytest.raises(KeyError):
+        trainer(1, callbacks=callbacks).fit(Interrupted("first"), loader())
+    trainer(1).fit(Recorder(), loader(), ckpt_path="on_exception.ckpt")
+    assert_once(seen("first")[:6] + seen(), range(16))
+    assert len(warned(f"saved on {cause}. It keeps the position in the data, but could not keep")) == 1
+
+
+def test_one_rank_alone_can_save(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_PATIENCE", 0.2)
+
+    class SavesAlone(Recorder):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:  # the barrier pairs with the one in Lightning's `save_checkpoint`
+                self.trainer.strategy.barrier() if self.global_rank else self.trainer.save_checkpoint("alone.ckpt")
+
+    trainer().fit(SavesAlone("first"), loader())
+    trainer().fit(Recorder(), loader(), ckpt_path="alone.ckpt")
+    assert [batches(rank=rank) for rank in (0, 1)] == [batches("first", rank=rank)[2:] for rank in (0, 1)]
+    assert warned("Call `trainer.save_checkpoint` on every rank") and warned("states of ranks [1]")
+
+
+def test_the_launching_process_knows_no_progress_and_says_so():
+    class Fails(Recorder):
+        def on_train_batch_end(self, *_):
+            raise KeyError
+
+    with pytest.raises(Exception, match="KeyError"):
+        trainer(callbacks=[pl.callbacks.OnExceptionCheckpoint(".")]).fit(Fails("first"), loader())
+    trainer(1).fit(Recorder(), loader(), ckpt_path="on_exception.ckpt")
+    assert warned("process that launched the ranks") and len(notes("run")) == 8

@@ -1,0 +1,179 @@
+"""A fast path gives torch's own batches."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_flatten
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from lightning_data.connector.prepare import prepare_dataloader
+from lightning_data.loaders.context import Context
+from lightning_data.options import DataOptions
+from lightning_data.workers import jobs
+from tests.kit import Ids, note, notes
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
+VIEWS = [
+    lambda t: t,
+    lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    lambda t: t[:1].expand_as(t),
+    lambda t: t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t.conj(),
+]
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@st.composite
+def tensors(draw, rows=6):
+    shape = draw(st.sampled_from([(), (0,), (3,), (2, 0, 2), (3, 2, 2), (2, 3, 2, 2), (20_000,)]))
+    values = torch.arange(rows * int(np.prod(shape))).reshape(rows, *shape) % 101
+    return draw(st.sampled_from(VIEWS))(values.to(draw(st.sampled_from(DTYPES))))
+
+
+def ours(loader, **options):
+    return prepare_dataloader(loader, Context("val", options=DataOptions(**options)), lambda same: same).outer
+
+
+def assert_same(got, wanted):
+    (got, got_shape), (wanted, wanted_shape) = tree_flatten(got), tree_flatten(wanted)
+    assert got_shape == wanted_shape
+    for mine, theirs in zip(got, wanted, strict=True):
+        assert type(mine) is type(theirs)
+        if isinstance(theirs, torch.Tensor):
+            strided = theirs.layout is torch.strided and theirs.numel() > 0 and 1 not in theirs.shape
+            torch.testing.assert_close(mine, theirs, rtol=0, atol=0, check_stride=strided)
+            assert mine.requires_grad == theirs.requires_grad
+        else:
+            np.testing.assert_array_equal(mine, theirs)
+
+
+@given(
+    st.lists(tensors(), min_size=1, max_size=3),
+    st.lists(st.integers(-6, 5), min_size=1),
+    st.sampled_from([list, np.array, torch.tensor]),
+    st.integers(1, 7),
+)
+def test_gathering_equals_indexing_and_stacking(columns, indices, container, size):
+    for data in (
+        TensorDataset(*columns),
+        Subset(Subset(TensorDataset(*columns), container(indices)), range(len(indices))),
+    ):
+        assert_same(list(ours(DataLoader(data, size))), list(DataLoader(data, size)))
+
+
+def test_gathering_is_used_but_bypasses_no_user_code(monkeypatch):
+    class Doubles(TensorDataset):
+        def __getitem__(self, i):
+            return (2 * self.tensors[0][i],)
+
+    calls, gather = [], jobs.gather
+    monkeypatch.setattr(jobs, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
+    data = TensorDataset(torch.arange(4))
+    for loader in (DataLoader(Doubles(*data.tensors), 4), DataLoader(data, 4, collate_fn=len)):
+        assert_same(list(ours(loader)), list(loader))
+    assert list(ours(DataLoader(data, 4), fast_paths=False)) and not calls
+    assert list(ours(DataLoader(data, 4))) and calls
+
+
+NESTINGS = [
+    lambda a, b: (a, b),
+    lambda a, b: {"a": a, "nested": Pair([b, 1.5], "text")},
+    lambda a, b: [a.as_subclass(Subclass), b.real.double().numpy() if b.is_complex() else b.double().numpy()],
+]
+
+
+@settings(max_examples=30)
+@given(tensors(), tensors(), st.sampled_from(NESTINGS), st.sampled_from([None, 4]))
+def test_transport_equals_torchs(first, second, nest, size):
+    loader = DataLoader([nest(a, b.resolve_conj()) for a, b in zip(first, second, strict=True)], size, num_workers=1)
+    got, wanted = list(ours(loader)), list(loader)
+    if size is None:  # a small view of a large tensor travels alone, so its strides may be tighter
+        got, wanted = (
+            torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.contiguous(), x) for x in (got, wanted)
+        )
+    assert_same(got, wanted)
+
+
+def test_unusual_tensors_and_views_of_one_another_travel():
+    def collate(ids):
+        tokens = default_collate([torch.arange(50_000) + i for i in ids])
+        odd = torch.eye(2).to_sparse(), torch.ones(2, requires_grad=True), torch.zeros(0)
+        return tokens[:, :-1], tokens[:, 1:], *odd
+
+    loader = DataLoader(Ids(4), 2, collate_fn=collate, num_workers=1)
+    got = list(ours(loader))
+    assert_same(got, list(loader))
+    assert got[0][1].data_ptr() == got[0][0].data_ptr() + 8
+
+
+class Images(Ids):
+    def __getitem__(self, i):
+        return torch.full((40_000,), i), np.full(40_000, i)
+
+
+@pytest.mark.parametrize(
+    "collate", [None, lambda samples: [samples[0][0][None], samples[0][1][None]]], ids=["stacked", "copied"]
+)
+def test_kept_views_are_never_overwritten_and_hold_no_files(collate):
+    files, kept, addresses = psutil.Process().num_fds(), {}, set()
+    for i, batch in enumerate(ours(DataLoader(Images(300), num_workers=2, collate_fn=collate))):
+        if i < 200 and i % 2:
+            kept[i] = batch[i // 2 % 2][0, -5:]
+        elif i >= 200:
+            addresses.add(batch[0].data_ptr())
+    assert all((view == i).all() for i, view in kept.items())
+    assert psutil.Process().num_fds() - files < 20
+    assert len(addresses) < 30, "memory that nothing refers to is used again"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_threads_load_a_batch_at_once_and_keep_its_order(workers):
+    together = threading.Barrier(4, timeout=10)
+
+    class Waits(Ids):
+        def __getitem__(self, i):
+            together.wait()
+            return i
+
+    assert torch.cat(list(ours(DataLoader(Waits(8), 4, num_workers=workers), threads=4))).tolist() == list(range(8))
+
+
+def test_a_datasets_own_batched_read_is_kept():
+    class Batched(Ids):
+        def __getitems__(self, indices):
+            note("read", indices=indices)
+            return indices
+
+    list(ours(DataLoader(Subset(Batched(9), [5, 6]), 2), threads=2))
+    assert notes("read") == [{"indices": [5, 6]}]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pin_memory(workers):
+    for data in (Images(4), TensorDataset(torch.arange(4))):
+        assert all(batch[0].is_pinned() for batch in ours(DataLoader(data, 2, num_workers=workers, pin_memory=True)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_pass_through_torchs_pinning(workers, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
+    batches = ours(DataLoader(Images(4), 2, num_workers=workers, pin_memory=True))
+    assert [batch[0][:, 0].tolist() for batch in batches] == [[0, -1], [-2, -3]]
