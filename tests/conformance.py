@@ -22,7 +22,8 @@ class Noisy(Validating):
         return torch.cat([part for part in batch if part is not None]) if isinstance(batch, list) else batch
 
     def record(self, stage, batch, **more):
-        super().record(stage, batch, **more)
+        if not self.trainer.sanity_checking:
+            super().record(stage, batch, **more)
         noise = np.random.randn() + random.random()
         return (torch.nn.functional.dropout(self.weight, 0.5) - self.ids(batch).float().mean() - noise).square().mean()
 

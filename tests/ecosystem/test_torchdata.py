@@ -74,7 +74,7 @@ def test_evaluates(build):
     promises.assert_evaluates(partial(build, num_workers=2))
 
 
-def test_a_stream_resumes_without_reading_its_beginning_again(monkeypatch):
+def test_a_stream_resumes_without_reading_its_beginning_again():
     promises.fit(stream, max_epochs=1, callbacks=[kit.save_every(1)])
     os.remove("reads.jsonl")
     promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)

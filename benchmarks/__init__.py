@@ -1,0 +1,1 @@
+"""Ratios measured within one run. See docs/benchmarks.md."""
