@@ -46,7 +46,7 @@ class SavesIn(pl.Callback):
 
 
 def assert_resumes_anywhere(loaders, ranks=1, hooks=("on_train_batch_end",), model=Noisy, max_epochs=2, **settings):
-    """`loaders` makes the arguments of `fit`. Each resumed run has other seeds: the checkpoint must hold all it needs."""
+    """`loaders` makes the arguments of `fit`. Resumed runs have other seeds: the checkpoint must hold all it needs."""
 
     def run(tag, seed, ckpt_path=None, callbacks=()):
         torch.manual_seed(seed)

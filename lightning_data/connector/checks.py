@@ -20,7 +20,9 @@ def check_iterable(loader: Any, context: Context, origin: str) -> None:
     if getattr(kind, "__iter__", None) is not None:
         return
     if not hasattr(kind, "__getitem__") or isinstance(loader, type):
-        cure = "Add the missing `return`." if loader is None else "Use a `DataLoader` or another iterable of batches."
+        cure = "Use a `DataLoader` or another iterable of batches."
+        if loader is None and origin.startswith("returned"):
+            cure = "Add the missing `return`."
         raise TypeError(f"An invalid dataloader was {origin}. Found {loader!r}. {cure}")
     if isinstance(loader, Dataset) or hasattr(kind, "__getitems__"):
         cure = "Wrap it: `DataLoader(dataset, batch_size=...)`."

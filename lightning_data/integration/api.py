@@ -28,7 +28,7 @@ _NEEDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
         "loops.training_epoch_loop",
         "_TrainingEpochLoop",
         ("on_run_start", "advance", "on_advance_end", "update_lr_schedulers", "_should_check_val_fx")
-        + ("_should_check_val_epoch", "_should_accumulate", "_on_before_fetch", "_on_after_fetch"),
+        + ("_build_kwargs", "_should_check_val_epoch", "_should_accumulate", "_on_before_fetch", "_on_after_fetch"),
     ),
     "EvaluationLoop": (
         "loops.evaluation_loop",

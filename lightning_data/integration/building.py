@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import RandomSampler
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.sources import Passed, is_factory
@@ -17,6 +17,7 @@ from lightning_data.loaders.context import Context, Split, Stage, Tally
 from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.rank_copy import retire_iterators
+from lightning_data.loaders.sharding import splitters_in
 from lightning_data.order.keys import mix
 
 
@@ -97,7 +98,7 @@ def build(trainer: Any, stage: Stage, source: Any, pad: bool) -> Any:
             loaders.flattened = [feed.outer for feed in loaders.feeds[0].members]
         else:
             loaders.feeds = [builder.feed(member, index, len(members)) for index, member in enumerate(members)]
-            loaders.flattened = [feed.outer for feed in loaders.feeds]
+            loaders.flattened = [feed.shown for feed in loaders.feeds]
     loaders.custom, run.feeds[stage] = custom, loaders.feeds
     for old, new in zip(earlier, loaders.feeds, strict=False):
         if old.ordering and new.ordering and old.ordering.sampler is new.ordering.sampler:
@@ -115,8 +116,9 @@ def _request(trainer: Any, stage: Stage, source: Any) -> tuple[Any, str, bool]:
     """The loaders, where they came from in words, and whether they were made for this run."""
     run, method = run_of(trainer), trainer.state.fn.value if trainer.state.fn else "fit"
     argument = f"{stage}_dataloaders" if method == "fit" else "dataloaders"
-    if not source.is_module():
-        return Passed(source.instance)(), f"passed to `Trainer.{method}({argument}=...)`", is_factory(source.instance)
+    if not source.is_module() or getattr(source.instance, source.name) is None:
+        given = None if source.is_module() else source.instance
+        return Passed(given)(), f"passed to `Trainer.{method}({argument}=...)`", is_factory(given)
     owner = type(source.instance).__name__
     if not source.is_defined():
         raise trainer._api.Misconfiguration(
@@ -184,8 +186,14 @@ class _Builder:
     def _advise(self, loader: Any, context: Context) -> None:
         """Lightning's own advice, in its words, which users may filter."""
         api, stage = self._trainer._api, self._stage
-        if context.overfit:
-            if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), RandomSampler):
+        if isinstance(loader.dataset, IterableDataset):
+            if hasattr(loader.dataset, "__len__") and not splitters_in(loader.dataset):
+                api.warn(
+                    "Your `IterableDataset` has `__len__` defined. With several workers it is right only if the stream"
+                    " splits itself over them."
+                )
+        elif context.overfit:
+            if not isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), SequentialSampler):
                 api.warn(
                     f"You requested to overfit but enabled {stage} dataloader shuffling. We are turning off the"
                     f" {stage} dataloader shuffling for you."

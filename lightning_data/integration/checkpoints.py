@@ -41,6 +41,8 @@ def state_of(trainer: Any, gather: bool = False) -> dict[str, Any]:
         )
     fit = trainer.fit_loop
     built = fit._last_train_dl_reload_epoch, fit.epoch_loop.val_loop._last_val_dl_reload_epoch
+    if not trainer.reload_dataloaders_every_n_epochs:
+        built = -1, -1
     return envelope.seal(
         {
             "next": mark.next.value,
@@ -160,9 +162,9 @@ def _warn_of_stock(trainer: Any) -> None:
     if batches.current.ready and not batches.is_last_batch and epochs.started > epochs.processed:
         if not fit._combined_loader_states_to_load:  # else the loaders know their position themselves
             trainer._api.warn(
-                f"This checkpoint was saved by stock Lightning after {batches.current.processed} batches of an epoch, and"
-                " its position in the data is unknown. The rest of the epoch starts from the loader's first batch, so"
-                " some samples repeat and others are missed. Resume from an epoch's end to avoid that."
+                f"This checkpoint was saved by stock Lightning after {batches.current.processed} batches of an epoch,"
+                " and its position in the data is unknown. The rest of the epoch starts from the loader's first batch,"
+                " so some samples repeat and others are missed. Resume from an epoch's end to avoid that."
             )
 
 
@@ -176,5 +178,6 @@ def _warn_of_losses(trainer: Any, state: dict[str, Any]) -> None:
         how = f"on {state['interrupted_by']}" if state["interrupted_by"] else "by only some of the ranks"
         trainer._api.warn(
             f"This checkpoint was saved {how}. It keeps the position in the data, but could not keep"
-            f" {', nor '.join(lost)}. For an exact resume, use one that every rank saved from a hook or `ModelCheckpoint`."
+            f" {', nor '.join(lost)}. For an exact resume, use one that every rank saved from a hook or"
+            " `ModelCheckpoint`."
         )

@@ -1,4 +1,4 @@
-"""The loop over one epoch's batches: starts the data after ``on_train_epoch_start``, and sees that the epoch ends well."""
+"""The loop over one epoch's batches: starts the data after ``on_train_epoch_start``, and ends it properly."""
 
 import math
 import time
@@ -33,6 +33,8 @@ class EpochLoopMixin:
     _ran_out = False  # the data ended where no batch had been marked as the last
     _validated_at = -1
     _fetcher: Any = None
+    _step: Any = None
+    _numbered = False  # `_step` takes `batch_idx`
 
     @property
     def _progress(self) -> Progress:
@@ -57,7 +59,7 @@ class EpochLoopMixin:
         finally:
             if progress.data is not None:
                 progress.data.close()
-            progress.data = progress.window = progress.began = progress.validation = None
+            self._step = progress.data = progress.window = progress.began = progress.validation = None
             run.add_time("train", time.perf_counter() - started)
         if tallies:
             waited = sum(tally.waited - then for tally, (then, _) in zip(tallies, before, strict=True))
@@ -144,6 +146,16 @@ class EpochLoopMixin:
         except StopIteration:
             progress.began = None
             raise
+
+    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
+        """Lightning reads the step's signature for every batch. Reading it once pays for seeding them."""
+        step = self.trainer.lightning_module.training_step
+        if step != self._step:
+            self._step, self._numbered = step, len(super()._build_kwargs({}, batch, batch_idx)) > 1  # type: ignore[misc]
+        kwargs["batch"] = batch
+        if self._numbered:
+            kwargs["batch_idx"] = batch_idx
+        return kwargs
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         progress, logged = self._progress, self._batches_that_stepped

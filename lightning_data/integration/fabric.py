@@ -124,8 +124,9 @@ class FabricLoader:
         if together and feed.tally.dropped > dropped and not getattr(feed.loader, "drop_last", False):
             feed.context.warn(
                 "dropped",
-                f"Rank {ranks.rank} left at least {feed.tally.dropped - dropped} samples of {feed.name} unread, to end the"
-                " epoch with the other ranks. To read everything, as in evaluation, iterate under `torch.no_grad()`.",
+                f"Rank {ranks.rank} left at least {feed.tally.dropped - dropped} samples of {feed.name} unread, to end"
+                " the epoch with the other ranks. To read everything, as in evaluation, iterate under"
+                " `torch.no_grad()`.",
                 everywhere=True,
             )
 

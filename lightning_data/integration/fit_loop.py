@@ -115,8 +115,9 @@ class FitLoopMixin:
             trainer.val_check_batch = math.inf
         else:
             raise trainer._api.Misconfiguration(
-                "When using an IterableDataset for `train_dataloader`, `Trainer(val_check_interval)` must be time based,"
-                f" `1.0` or an int, not {interval}: the loader has no length. Pass the number of batches between checks."
+                "When using an IterableDataset for `train_dataloader`, `Trainer(val_check_interval)` must be time"
+                f" based, `1.0` or an int, not {interval}: the loader has no length. Pass the number of batches between"
+                " checks."
             )
 
     def stretch(self) -> None:

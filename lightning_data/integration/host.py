@@ -33,6 +33,8 @@ def connect(strategy: Any) -> Ranks:
         return Ranks()
     if is_initialized() and torch.distributed.get_world_size() == size:
         return DistributedRanks(getattr(strategy, "_timeout", None))  # the user's choice has no public name
+    if strategy.all_gather(torch.zeros(1, dtype=torch.int32)).numel() < size:
+        return Ranks()  # the other ranks were never started, as in a test of a strategy
     return StrategyRanks(strategy.global_rank, size, strategy.all_gather)
 
 

@@ -30,7 +30,8 @@ class _Parcel:
         except UnpicklableError as error:
             raise UnpicklableError(
                 f"Cannot send {self._culprit()} to the spawned ranks: {error}. Let each rank build it: pass a callable,"
-                " as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a loader hook."
+                " as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a loader"
+                " hook."
             ) from error
 
     def _culprit(self) -> str:

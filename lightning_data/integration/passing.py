@@ -99,8 +99,8 @@ class PassingMixin:
     def _tell_of_repeats(self, feed: Feed, replayed: bool) -> None:
         if replayed:
             message = (
-                f"The samples of {feed.name} do not go round the ranks evenly, and the step communicates or a rank would"
-                " have none, so some ranks replay another's. Logged metrics, torchmetrics objects and returned"
+                f"The samples of {feed.name} do not go round the ranks evenly, and the step communicates or a rank"
+                " would have none, so some ranks replay another's. Logged metrics, torchmetrics objects and returned"
                 " predictions leave the repeats out, but what your own code collects or gathers includes them."
             )
         else:

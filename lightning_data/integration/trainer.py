@@ -197,5 +197,6 @@ def _check_arguments(api: Api, method: str, given: Mapping[str, Any]) -> None:
         )
         raise api.Misconfiguration(
             f"You cannot pass {stock}. Found {' and '.join(f'`{name}`' for name in passed)}. Pass the DataModule alone,"
-            f" as in `trainer.{method}(model, datamodule=dm)`, and return all loaders from its hooks; or pass only loaders."
+            f" as in `trainer.{method}(model, datamodule=dm)`, and return all loaders from its hooks; or pass only"
+            " loaders."
         )

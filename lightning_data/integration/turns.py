@@ -37,7 +37,7 @@ class Turns:
         return self
 
     def __next__(self) -> tuple[Any, int, int]:
-        turn = self.current = next(self._source)
+        turn = next(self._source)
         fetcher, loaders = self._fetcher, self._loaders
         if turn.last:  # the fetcher knows the last batch by its count
             fetcher.length = fetcher.fetched + 1
@@ -47,7 +47,7 @@ class Turns:
             self._looked.add(turn.loader)
             if holds_frozen(turn.batches):
                 _pass_frozen(self._trainer)
-        self.current = turn._replace(batches=[])  # the loop decides how long a batch lives
+        self.current = Turn([], *turn[1:])  # the loop decides how long a batch lives
         if loaders.custom:
             return turn.batches[0]
         single = loaders._mode == "sequential" or loaders._iterables is loaders._flattened[0]

@@ -67,10 +67,12 @@ def generators_in(parts: list[Any]) -> list[Any]:
     return list({id(value): value for value in held if is_generator(value)}.values())
 
 
-def generator_holder(value: object, depth: int = 6) -> object:
+def generator_holder(value: Any, depth: int = 6) -> object:
     """Some object within a dataset, such as a transform, that holds a random generator; or None."""
-    members = value if type(value) in (list, tuple) else (value if type(value) is dict else _attributes(value)).values()  # type: ignore[attr-defined]
-    for member in islice(members if depth and not isinstance(value, type | ModuleType) else (), 32):  # type: ignore[arg-type]
+    if not depth or isinstance(value, type | ModuleType):
+        return None
+    members = value if type(value) in (list, tuple) else (value if type(value) is dict else _attributes(value)).values()
+    for member in islice(members, 32):
         if is_generator(member):
             return value
         if not isinstance(member, torch.nn.Module) and (holder := generator_holder(member, depth - 1)) is not None:

@@ -26,7 +26,7 @@ class Turn(NamedTuple):
 def epoch_length(feeds: Sequence[Feed], lengths: Sequence[float], mode: str) -> float:
     """An endless `CycleIterator` lasts as long as the others."""
     counted = [length for feed, length in zip(feeds, lengths, strict=True) if feed.cycle_to != math.inf] or lengths
-    return min(counted) if mode == "min_size" else max(counted)
+    return min(counted) if mode == "min_size" else sum(counted) if mode == "sequential" else max(counted)
 
 
 class Epoch:
@@ -50,7 +50,7 @@ class Epoch:
 
     @property
     def positions(self) -> tuple[Position, ...]:
-        return tuple(each.position for each in self.passes)
+        return tuple([each.position for each in self.passes])
 
     def next_starts(self) -> tuple[Position, ...]:
         return tuple(each.next_start() for each in self.passes)
@@ -60,18 +60,17 @@ class Epoch:
             return self.number < member.feed.cycle_to
         if self._mode == "max_size_cycle" and member.position.cycle:
             return False
-        if certain:
-            return member.more()
-        if self._read_ahead:
-            return member.may_have_more()
-        return member.cap is None or member.position.batches < member.cap
+        return member.more() if certain else member.may_have_more(self._read_ahead)
 
     def more(self, certain: bool = True) -> bool:
         """If not ``certain``, may say yes wrongly rather than read ahead where that is unsafe."""
         if self.number >= self._limit:
             return False
-        answers = (self._member_more(self.passes[i], certain) for i in self._deciding)
-        return all(answers) if self._mode == "min_size" else any(answers)
+        decisive = self._mode != "min_size"  # the answer by which one member decides for all
+        for i in self._deciding:
+            if self._member_more(self.passes[i], certain) == decisive:
+                return decisive
+        return not decisive
 
     def take(self) -> Turn:
         """Only after `more`."""

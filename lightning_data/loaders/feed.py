@@ -77,6 +77,15 @@ class Feed:
     def dataset(self) -> Any:
         return getattr(self.loader, "dataset", None)
 
+    @property
+    def shown(self) -> Any:
+        """What the Trainer's properties give: the user's own loader, where the copy would look no different."""
+        return (
+            self.original
+            if self.copy is not None and self.outer is self.loader and self.copy.looks_alike
+            else self.outer
+        )
+
     def reseed(self, seed: int) -> None:
         self.seed = self.plan.seed = seed
         for number, member in enumerate(self.members):
@@ -123,6 +132,8 @@ class Feed:
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.plan.epoch = epoch
+        if self.copy is not None:
+            self.copy.follow_original()
         self.plan.listeners = list(filter(follows_epochs, datasets_in(self.dataset)))
         listeners = list(self.plan.listeners)
         for member in self.members:

@@ -14,8 +14,9 @@ def warn_unsplit(feed: Feed, finding: str) -> None:
     feed.context.warn(
         "unsplit",
         f"{finding}, so each sample of {feed.name} is used {feed.context.replicas} times per epoch. Split a stream with"
-        " `DataLoader(lightning_data.shard(dataset), ...)`, and any other iterable with `lightning_data.shard(iterable)`."
-        " One that splits itself must be built where ranks exist: in a hook, or in a callable passed to the Trainer.",
+        " `DataLoader(lightning_data.shard(dataset), ...)`, and any other iterable with"
+        " `lightning_data.shard(iterable)`. One that splits itself must be built where ranks exist: in a hook, or in a"
+        " callable passed to the Trainer.",
     )
 
 

@@ -3,12 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from lightning_data.order.keys import nth
 from lightning_data.order.layout import Step
 from lightning_data.workers.jobs import Ticket
+
+_AHEAD = 64  # steps of a computed order that are made at a time; a user's sampler is never asked early
 
 
 class Lap:
@@ -19,30 +23,33 @@ class Lap:
         self.claimed = False  # a loader has begun to read
         self._steps, self._number, self._computed = iter(steps), number, computed
         self._for_pass: deque[Step] = deque()
-        self._for_loader: deque[Step] = deque()
+        self._for_loader: deque[Ticket] = deque()
         self._lock = threading.Lock()  # some loaders read from a thread
 
-    def _pull(self, queue: deque[Step]) -> bool:
+    def _pull(self, queue: deque[Any]) -> bool:
         with self._lock:
-            if not queue and (step := next(self._steps, None)) is not None:
-                self._for_loader.append(step)
+            while not queue and (steps := list(islice(self._steps, _AHEAD if self._computed else 1))):
                 if self.followed:
-                    self._for_pass.append(step)
+                    self._for_pass.extend(steps)
+                for step in steps:
+                    if step.samples:
+                        self._for_loader.append(
+                            Ticket(step.indices, nth(self.key, self._number), self.epoch, self._number)
+                        )
+                        self._number += 1
             return bool(queue)
 
     def upcoming(self) -> Step | None:
         return self._for_pass[0] if self._for_pass or self._pull(self._for_pass) else None
 
     def advance(self) -> Step | None:
-        return self._for_pass.popleft() if self.upcoming() else None
+        return self._for_pass.popleft() if self._for_pass or self._pull(self._for_pass) else None
 
     def tickets(self, arrays: bool) -> Iterator[Ticket]:
         self.claimed = True
-        while self._pull(self._for_loader):
-            step = self._for_loader.popleft()
-            if step.samples:
-                indices = step.indices
-                if self._computed and not arrays and isinstance(indices, np.ndarray):
-                    indices = indices.tolist()
-                yield Ticket(indices, nth(self.key, self._number), self.epoch, self._number)
-                self._number += 1
+        lists = self._computed and not arrays
+        while self._for_loader or self._pull(self._for_loader):
+            ticket = self._for_loader.popleft()
+            yield (
+                Ticket(ticket.indices.tolist(), *ticket[1:]) if lists and type(ticket.indices) is np.ndarray else ticket
+            )

@@ -25,7 +25,8 @@ _COMPARABLE = 10**6
 
 class Ordering:
     def __init__(self, source: IndexSource, dataset: object, decoy: object) -> None:
-        self.source, self.sampler = source, source.sampler
+        self.source = source
+        self._stand_in: Any = None  # for the user's sampler
         self._dataset, self._decoy = dataset, decoy
         self.rank, self.replicas = 0, 1  # stays so for an order that is not dealt out
         self.tail = Tail.PAD
@@ -43,9 +44,13 @@ class Ordering:
         self._unarmed = 0
         self._reshuffles: bool | None = None
 
+    @property
+    def sampler(self) -> Any:
+        return self.source.sampler if self._stand_in is None else self._stand_in
+
     def stop_shuffling(self) -> None:
         if isinstance(self.sampler, RandomSampler):
-            self.sampler = SequentialSampler(self.sampler.data_source)
+            self._stand_in = SequentialSampler(self.sampler.data_source)
         self.fixed = True
 
     @property
@@ -90,7 +95,7 @@ class Ordering:
     def prefix(self) -> int:
         """A digest of how the order begins, taken from a copy of the sampler."""
         if isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__"):
-            self.sampler, twin = tee(self.sampler)
+            self._stand_in, twin = tee(self.sampler)
         else:
             twin = trial_copy(self.sampler, self._dataset)
         draw = self._new_draw(twin, self.epoch, 0)

@@ -54,15 +54,16 @@ class Pass:
                 self._verdict = lacking < 0
                 if having and lacking >= 0 and not self.position.batches:
                     raise EmptyLoaderError(
-                        f"Rank {lacking} has no data at all in {self.feed.name}, while other ranks have. Give every rank"
-                        " at least one batch: use more shards or fewer devices, or split the whole stream with `shard(...)`."
+                        f"Rank {lacking} has no data at all in {self.feed.name}, while other ranks have. Give every"
+                        " rank at least one batch: use more shards or fewer devices, or split the whole stream with"
+                        " `shard(...)`."
                     )
             if has and not self._verdict:
                 self._count_leftovers()
         return self._verdict
 
-    def may_have_more(self) -> bool:
-        """As `more`, but without reading ahead where that is unsafe."""
+    def may_have_more(self, read_ahead: bool) -> bool:
+        """As `more`, but without reading ahead where that is unsafe or unwanted."""
         return self.more()
 
     def take(self) -> Any:
@@ -92,6 +93,8 @@ class Pass:
     def _count(self, step: Step) -> None:
         tally = self.feed.tally
         tally.samples += step.samples
+        if not (step.last or step.repeats or step.replay):
+            return
         tally.repeated += step.samples if step.replay else step.repeats
         if step.dropped and (self.feed.context.rank == 0 or not self.feed.dealt):
             tally.dropped += step.dropped
@@ -193,7 +196,7 @@ class DealtPass(Pass):
         last = old.upcoming()
         assert last is not None
         self._drop_iterator()
-        steps[-1] = steps[-1]._replace(dropped=last.dropped)
+        steps[-1] = steps[-1]._replace(last=True, dropped=last.dropped)
         self.lap = Lap(steps, old.epoch, old.key, self.position.batches)
         self.lap.followed = True
 

@@ -20,6 +20,7 @@ from lightning_data.workers.shipping import LoaderIterator, Restarted
 
 _HOOK = "_get_iterator"  # private, but the one seam between a loader's `__iter__` and its workers
 _CACHE = "_iterator"  # where torch and its subclasses keep a persistent iterator
+_SAMPLERS = ("sampler", "batch_sampler")
 _ORIGINAL = "_lightning_data_original"
 
 
@@ -173,14 +174,23 @@ class RankCopy:
             view.multiprocessing_context = self.plan.context(view)
         return view
 
-    def begin_pass(self, rewind: bool) -> None:
-        """Takes over what the user has set on the original since, and makes kept iterators start a new pass."""
+    @property
+    def looks_alike(self) -> bool:
+        """It has the original's samplers, and no code of a subclass keeps a state in it."""
+        own, theirs = vars(self.loader), vars(self.original)
+        return not has_own_iter(self.loader) and all(own.get(name) is theirs.get(name) for name in _SAMPLERS)
+
+    def follow_original(self) -> None:
+        """Takes over what the user has set on the original since."""
         now = vars(self.original)
         changed = {name: value for name, value in now.items() if self._seen.get(name, self) is not value}
         self._seen = dict(now)
         for name, value in changed.items():
-            if name not in (_CACHE, "sampler", "batch_sampler") and not isinstance(value, LoaderIterator):
+            if name not in (_CACHE, *_SAMPLERS) and not isinstance(value, LoaderIterator):
                 vars(self.loader)[name] = value
+
+    def begin_pass(self, rewind: bool) -> None:
+        self.follow_original()
         for held in held_iterators(self.loader).values():
             if rewind and isinstance(held, Batches):
                 held.rewind()

@@ -65,8 +65,8 @@ class ReadPass(Pass):
             self.position = self.position._replace(own=self._keeper.after_pass(self._finished)._replace(at=done))
         return has
 
-    def may_have_more(self) -> bool:
-        if self.reads_ahead or self._verdict is not None:
+    def may_have_more(self, read_ahead: bool) -> bool:
+        if (read_ahead and self.reads_ahead) or self._verdict is not None:
             return self.more()
         return self.cap is None or self.position.batches < self.cap
 

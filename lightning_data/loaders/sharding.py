@@ -23,8 +23,8 @@ def shard(iterable_dataset: Iterable[T]) -> IterableDataset[T]:
         raise TypeError("`shard` takes the dataset, not its loader. Write `DataLoader(shard(dataset), ...)`.")
     if not isinstance(stream, Iterable):
         raise TypeError(
-            f"`shard` takes an `IterableDataset` or another iterable, and a `{type(stream).__name__}` has no `__iter__`."
-            " An indexable dataset is split without it: write `DataLoader(dataset, ...)`."
+            f"`shard` takes an `IterableDataset` or another iterable, and a `{type(stream).__name__}` has no"
+            " `__iter__`. An indexable dataset is split without it: write `DataLoader(dataset, ...)`."
         )
     if isinstance(stream, ShardedStream) or is_split_throughout(stream):
         return stream  # type: ignore[return-value]

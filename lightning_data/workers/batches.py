@@ -1,4 +1,4 @@
-"""The iterators that a rank's copy of a loader hands out. They run a job in torch's iterator and outlive its workers."""
+"""The iterators that a rank's copy of a loader hands out. They run a job and outlive its workers."""
 
 import ctypes
 import multiprocessing
@@ -238,6 +238,8 @@ class IndexedBatches(Batches):
         assert self._plan.tickets is not None
         self._tickets.source = self._plan.tickets(self._gathers)
         self._tickets.out.clear()
+        # Without workers, all that torch's iterator adds is pinning and a profiler label, at the cost of a small batch.
+        self._direct = not (self._parts.num_workers or self._parts.pin_memory or torch.autograd._profiler_enabled())
 
     def _job(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         workers = self._parts.num_workers
@@ -254,15 +256,20 @@ class IndexedBatches(Batches):
         return job, {"sampler": self._tickets}
 
     def _take(self) -> tuple[Any, None]:
+        out = self._tickets.out
         try:
-            batch = next(self._inner)
+            if self._direct:
+                out.append(next(self._tickets.source))
+                batch = self._view.dataset[out[0]]
+            else:
+                batch = next(self._inner)
         except WorkerDiedError:
             raise
         except Exception:
-            if self._tickets.out:
-                self._tickets.out.popleft()
+            if out:
+                out.popleft()
             raise
-        self._tickets.out.popleft()
+        out.popleft()
         if isinstance(batch, Failure):
             batch.reraise()
         return batch, None

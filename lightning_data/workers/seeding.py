@@ -4,6 +4,7 @@ All of this runs for every batch. It avoids ``torch.manual_seed``, which also re
 and ``set_state``, each of which costs more than everything here together.
 """
 
+import _random
 import base64
 import ctypes
 import os
@@ -24,6 +25,21 @@ _open: list["Seeded"] = []  # in the order of entry; threads can leave in anothe
 _get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
+
+
+_python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_BYTES = id(_python) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__
+_remembered: tuple[Any, tuple[Any, ...]] = None, ()
+
+
+def _python_state() -> tuple[Any, ...]:
+    """``random.getstate`` makes 625 integers, so it runs only if a look at the generator's memory shows a change."""
+    global _remembered
+    known, state = _remembered
+    look = ctypes.string_at(*_PYTHON_BYTES), _python.gauss_next
+    if look != known:
+        _remembered = look, (state := _python.getstate())
+    return state
 
 
 def seed_globals(seed: int) -> None:
@@ -48,7 +64,7 @@ class Snapshot(NamedTuple):
             swapping.release()
         twister = type(bits) is np.random.MT19937
         numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if twister else bits.state
-        return cls(torch.default_generator.get_state(), numpy, random.getstate())
+        return cls(torch.default_generator.get_state(), numpy, _python_state())
 
     def restore(self) -> None:
         with swapping:
@@ -99,7 +115,7 @@ def plain(state: Any) -> Any:
 
 
 def _current() -> tuple[Any, ...]:
-    return torch.default_generator.get_state(), _get_bits(), random.getstate()
+    return torch.default_generator.get_state(), _get_bits(), _python_state()
 
 
 def _put_back(states: tuple[Any, ...]) -> None:

@@ -65,7 +65,8 @@ def test_a_loop_resumes_from_every_step(loader):
         state = {"loader": setup_dataloaders(fabric, loader), "epoch": 0, "step": 0}
         if path:
             fabric.load(path, state)
-        for state["epoch"] in range(state["epoch"], 2):
+        for epoch in range(state["epoch"], 2):
+            state["epoch"] = epoch
             for batch in state["loader"]:
                 state["step"] += 1
                 note(tag, rank=fabric.global_rank, step=state["step"], ids=batch.tolist())

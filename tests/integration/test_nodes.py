@@ -43,7 +43,8 @@ class Model(Recorder):
 
 model = Model(attempt)
 model.prepare_data_per_node = False
-trainer = Trainer(**{**QUIET, "enable_checkpointing": True}, devices=2, num_nodes=2, strategy="ddp", callbacks=save_every(1))
+settings = {**QUIET, "enable_checkpointing": True}
+trainer = Trainer(**settings, devices=2, num_nodes=2, strategy="ddp", callbacks=save_every(1))
 trainer.fit(model, Data(), ckpt_path=None if attempt == "first" else "ckpt/2.ckpt")
 note("result", mean=trainer.callback_metrics["mean"].item())
 """

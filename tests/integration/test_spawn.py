@@ -30,14 +30,19 @@ if __name__ == "__main__":
             os.environ["EPOCH"] = str(self.current_epoch)
             self.data.level, self.data.rank_pid = self.current_epoch, os.getpid()
 
-    offset = share(lambda: {"numbers": [str(i) for i in range(2000)], "tensor": torch.full((9000,), 60), "changed": torch.zeros(9000, dtype=int)})
+    offset = share(lambda: {
+        "numbers": [str(i) for i in range(2000)],
+        "tensor": torch.full((9000,), 60),
+        "changed": torch.zeros(9000, dtype=int),
+    })
     offset["changed"] += 30
     model = Guarded()
     model.data = TopLevel(8)
     model.data.loads = multiprocessing.get_context("spawn").Value("i")
     collate = lambda ids: torch.tensor(ids) + int(offset["numbers"][10]) + offset["tensor"][0] + offset["changed"][0]
     run = trainer(2, "ddp_spawn", max_epochs=2)
-    run.fit(model, DataLoader(model.data, 2, collate_fn=collate, num_workers=1), Reusable(Ids(5), batch_size=2, num_workers=1))
+    reusable = Reusable(Ids(5), batch_size=2, num_workers=1)
+    run.fit(model, DataLoader(model.data, 2, collate_fn=collate, num_workers=1), reusable)
     assert model.data.loads.value == 16 and model.weight != 1
     assert [row["samples"] for row in run.data_report()] == [16, 10]
 """

@@ -1,6 +1,7 @@
 """Strategy hooks, and batches of every type."""
 
 from collections import OrderedDict, UserDict, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,10 +24,8 @@ class DeviceLoader:
 
     def __iter__(self):
         ready = []
-        try:
+        with suppress(OSError):
             ready.extend(self._loader)
-        except OSError:
-            pass
         return iter(ready)
 
 

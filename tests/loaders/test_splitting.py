@@ -186,7 +186,7 @@ def test_splitting_can_be_turned_off():
     ids=["length", "subset"],
 )
 def test_ranks_with_different_datasets_are_stopped(dataset):
-    with pytest.raises(Exception, match="different datasets.*seed_everything.*use_distributed_sampler=False"):
+    with pytest.raises(Exception, match=r"different datasets.*seed_everything.*use_distributed_sampler=False"):
         trainer().fit(OwnSeeds(), lambda: DataLoader(dataset(), 4))
 
 
