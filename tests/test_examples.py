@@ -15,7 +15,7 @@ def test_digits():
     text = output("digits.py")
     accuracies = re.findall(r"saw 1439 of 1439 samples, 1 of them twice as padding; accuracy ([\d.]+)", text)
     assert len(accuracies) == 5 and float(accuracies[-1]) > 0.9
-    assert re.search(r"train +0 +by samples +7200 +5 ", text)
+    assert re.search(r"train_dataloader +by samples +7200 +5 ", text)
 
 
 def test_before_and_after_as_the_readme_shows_it():

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from lightning_data.loaders.anatomy import datasets_in, is_torch_loader, length_of, samplers_in
 from lightning_data.loaders.context import Context
+from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.structure import children
 from lightning_data.ranks.fingerprint import fingerprint
 
@@ -16,6 +17,7 @@ _ROWS = 4
 
 def check_iterable(loader: Any, context: Context, origin: str) -> None:
     """Without calling ``iter``, which may start work."""
+    loader = loader.loader if isinstance(loader, CycleIterator) else loader
     kind = type(loader)
     if getattr(kind, "__iter__", None) is not None:
         return

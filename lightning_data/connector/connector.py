@@ -7,7 +7,6 @@ from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.connector.report import Report
 from lightning_data.connector.run import Run
 from lightning_data.loaders.context import Context, Stage
-from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
 from lightning_data.options import DataOptions
 from lightning_data.ranks.base import Ranks
@@ -31,8 +30,6 @@ class DataConnector:
         self._run = Run(options)
         self._running = False
         self._rows: dict[tuple[str, int], dict[str, Any]] = {}
-        self._building: Context | None = None
-        self._built: Feed | None = None
 
     @property
     def options(self) -> DataOptions:
@@ -46,29 +43,15 @@ class DataConnector:
         """
         if stage not in get_args(Stage):
             raise ValueError(f"`stage={stage!r}` is not one of {', '.join(map(repr, get_args(Stage)))}.")
-        context, self._building = self._building, None
-        loose = context is None
-        if context is None:
-            context = self._host.loose_context(stage)
-            check_iterable(dataloader, context, "passed to `prepare_dataloader`")
-        feed = prepare_dataloader(dataloader, context, self._host.process)
-        if loose:
-            feed.set_epoch(context.epoch)
-            feed.prepare_pass(0)
-        else:
-            self._built = feed
+        context = self._host.loose_context(stage)
+        check_iterable(dataloader, context, "passed to `prepare_dataloader`")
+        feed = self._feed(dataloader, context)
+        feed.set_epoch(context.epoch)
+        feed.prepare_pass(0)
         return feed.outer
 
     def _feed(self, loader: Any, context: Context) -> Feed:
-        cycle = loader if isinstance(loader, CycleIterator) else None
-        self._building = context
-        outer = self.prepare_dataloader(loader if cycle is None else cycle.loader, context.stage)
-        feed, self._built = self._built, None
-        assert feed is not None
-        feed.outer = outer
-        if cycle is not None:
-            feed.cycle_to = cycle.length or float("inf")
-        return feed
+        return prepare_dataloader(loader, context, self._host.process)
 
     def _record(self, rows: list[dict[str, Any]]) -> None:
         """A stage's rows replace those of its earlier runs."""

@@ -1,5 +1,6 @@
 """Turns one of the user's loaders into this rank's. The same steps serve every stage, and Fabric."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, subset_digest
-from lightning_data.loaders.anatomy import Stateful, has_own_iter, index_source, is_torch_loader
+from lightning_data.loaders.anatomy import Stateful, has_own_iter, is_torch_loader
 from lightning_data.loaders.context import Context, Split
+from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.first_batches import warn_unsplit
+from lightning_data.loaders.index_source import index_source
 from lightning_data.loaders.ordering import Ordering
 from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_iterators, original_of
 from lightning_data.loaders.sharding import WatchedInit, splitters_in
@@ -22,7 +25,7 @@ from lightning_data.order.layout import Tail
 
 def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], Any]) -> Feed:
     """A collective. ``process`` is the strategy's hook."""
-    feed = Feed(original_of(loader), context)
+    feed = unwrap(loader, context)
     find_order(feed)
     choose_seed(feed)
     compare_kinds(feed)
@@ -36,6 +39,14 @@ def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], A
     return feed
 
 
+def unwrap(loader: Any, context: Context) -> Feed:
+    if not isinstance(loader, CycleIterator):
+        return Feed(original_of(loader), context)
+    feed = Feed(original_of(loader.loader), context)
+    feed.cycle_to = loader.length or math.inf
+    return feed
+
+
 def find_order(feed: Feed) -> None:
     loader, context = feed.original, feed.context
     if not is_torch_loader(loader) or isinstance(loader.dataset, IterableDataset):
@@ -43,11 +54,12 @@ def find_order(feed: Feed) -> None:
     ordering = feed.ordering = Ordering(index_source(loader), loader.dataset, loader.sampler)
     ordering.epoch, ordering.eager = context.epoch, has_own_iter(loader)
     if not context.pad:
-        ordering.tail = Tail.RAGGED
+        ordering.tail = Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
         ordering.blocks = _gathers(context)
+    ordering.same_draws = context.stage != "train"
     if context.overfit:
         ordering.stop_shuffling()
-    feed.identity["digest of Subset indices"] = subset_digest(loader.dataset)
+    feed.identity["subset_indices"] = subset_digest(loader.dataset)
 
 
 def _gathers(context: Context) -> bool:
@@ -93,7 +105,7 @@ def split_order(feed: Feed, ordering: Ordering) -> None:
     own_states, ordering.generator_states = ordering.generator_states, states
     if context.replicas == 1:
         return
-    check_same_dataset(feed.original.dataset, feed.identity["digest of Subset indices"], context)
+    check_same_dataset(feed.original.dataset, feed.identity["subset_indices"], context)
     beginning = ordering.entries() if ordering.is_computed else ordering.prefix()
     if len(set(context.ranks.gather(beginning))) == 1:
         ordering.rank, ordering.replicas = context.rank, context.replicas

@@ -9,8 +9,9 @@ import psutil
 from lightning_data.loaders.context import Split, Tally
 
 _LONG_WAIT = 0.1  # share of the time
+_SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
 _TIGHT_MEMORY = 90  # percent in use
-_COLUMNS = ("stage", "loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
+_COLUMNS = ("loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
 
 
 class Report(list[dict[str, Any]]):
@@ -32,7 +33,16 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     if len(shares) > 4:
         waited = f"{min(shares):.0%} to {max(shares):.0%} (rank {shares.index(max(shares))})"
     dropped = f"{row['dropped']}{'' if row['dropped_is_exact'] else '+'}"
-    cells = *(row[name] for name in _COLUMNS[:5]), dropped, row["workers_replaced"], waited, row["advice"] or "-"
+    cells = (
+        row["name"],
+        row["reason"],
+        row["samples"],
+        "?" if row["repeated"] is None else row["repeated"],
+        dropped,
+        row["workers_replaced"],
+        waited,
+        row["advice"] or "-",
+    )
     return tuple(map(str, cells))
 
 
@@ -41,14 +51,17 @@ def wait_share(waited: float, elapsed: float) -> float:
 
 
 def summarise(
-    stage: str, loader: int, tallies: Sequence[tuple[int, Tally]], threads: int, local_ranks: int
+    stage: str, loader: int, ranks: Sequence[int], tallies: Sequence[tuple[int, Tally]], threads: int, local_ranks: int
 ) -> dict[str, Any]:
     """``tallies`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
     replicas = list(dict(reversed(tallies)).values())
     row = {
         "stage": stage,
         "loader": loader,
-        "split": tallies[0][1].split.value,
+        "name": tallies[0][1].name,
+        "ranks": list(ranks),
+        "split": tallies[0][1].split.value[0],
+        "reason": tallies[0][1].split.value[1],
         "samples": sum(tally.samples for tally in replicas),
         "repeated": sum(tally.repeated for tally in replicas),
         "dropped": sum(tally.dropped for tally in replicas),
@@ -58,7 +71,10 @@ def summarise(
     }
     if tallies[0][1].split is Split.SAME:
         row["repeated"] = sum(tally.samples for tally in replicas[:-1])
-    return {**row, "advice": _advice(row, tallies[0][1], threads, local_ranks)}
+    elif tallies[0][1].split in (Split.OFF, Split.DISAGREES):
+        row["repeated"] = None  # only the user knows whether the ranks overlap
+    slowest = max((tally for _, tally in tallies), key=lambda tally: tally.waited)
+    return {**row, "advice": _advice(row, slowest, threads, local_ranks)}
 
 
 def _advice(row: dict[str, Any], tally: Tally, threads: int, local_ranks: int) -> str | None:
@@ -66,7 +82,7 @@ def _advice(row: dict[str, Any], tally: Tally, threads: int, local_ranks: int) -
         return "split it with shard()"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
-    if max(row["wait_share"]) < _LONG_WAIT:
+    if max(row["wait_share"]) < _LONG_WAIT or tally.waited < _SLOW_BATCH * tally.batches:
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = max(cores // local_ranks - 1, 1)

@@ -61,13 +61,13 @@ class Run:
 
     def report(self, ranks: Ranks) -> list[dict[str, Any]]:
         """A collective among ``ranks``."""
-        gathered = ranks.gather((self.rank, self.tallies))
-        return [
-            summarise(
-                *key, [(rank, own[key]) for rank, own in gathered if key in own], self.options.threads, self.local_ranks
-            )
-            for key in self.tallies
-        ]
+        gathered = ranks.gather((self.ranks.rank, self.rank, self.tallies))
+        rows = []
+        for key in self.tallies:
+            having = [each for each in gathered if key in each[2]]
+            tallies = [(replica, own[key]) for _, replica, own in having]
+            rows.append(summarise(*key, [each[0] for each in having], tallies, self.options.threads, self.local_ranks))
+        return rows
 
     def __reduce__(self) -> Any:
         """A copy of a Trainer takes no part in its run."""

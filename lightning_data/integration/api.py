@@ -64,6 +64,7 @@ _NEEDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "is_overridden": ("utilities.model_helpers", "is_overridden", ()),
     "move": ("utilities", "move_data_to_device", ()),
     "RunningStage": ("trainer.states", "RunningStage", ()),
+    "Checkpoint": ("callbacks", "Checkpoint", ()),
     "PredictionWriter": ("callbacks", "BasePredictionWriter", ()),
     "strategies": ("", "strategies", ()),
 }

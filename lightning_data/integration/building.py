@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten  # as Lightning nests loaders
 from torch.utils.data import IterableDataset, SequentialSampler
 
 from lightning_data.connector.checks import check_iterable
@@ -94,10 +95,11 @@ def build(trainer: Any, stage: Stage, source: Any, pad: bool) -> Any:
             )
         builder = _Builder(trainer, stage, origin, pad, fresh)
         if custom:
-            loaders.feeds = [builder.feed(combined, 0, 1)]
+            loaders.feeds = [builder.feed(combined, 0, "")]
             loaders.flattened = [feed.outer for feed in loaders.feeds[0].members]
         else:
-            loaders.feeds = [builder.feed(member, index, len(members)) for index, member in enumerate(members)]
+            keys = _keys(combined) if len(members) > 1 else [""]
+            loaders.feeds = [builder.feed(member, index, keys[index]) for index, member in enumerate(members)]
             loaders.flattened = [feed.shown for feed in loaders.feeds]
     loaders.custom, run.feeds[stage] = custom, loaders.feeds
     for old, new in zip(earlier, loaders.feeds, strict=False):
@@ -106,6 +108,12 @@ def build(trainer: Any, stage: Stage, source: Any, pad: bool) -> Any:
         if old.original is new.original:
             new.start = old.start
     return loaders
+
+
+def _keys(combined: Any) -> list[str]:
+    """Each member's place in the user's lists and dicts, such as ``['images'][0]``."""
+    numbers = tree_unflatten(range(len(combined.flattened)), combined._spec)
+    return [keystr(path) for path, _ in tree_flatten_with_path(numbers)[0]]
 
 
 def _is_combined(value: object) -> bool:
@@ -141,16 +149,16 @@ class _Builder:
     def __init__(self, trainer: Any, stage: Stage, origin: str, pad: bool, fresh: bool) -> None:
         self._trainer, self._stage, self._origin, self._pad, self._fresh = trainer, stage, origin, pad, fresh
 
-    def feed(self, loader: Any, index: int, count: int) -> Feed:
+    def feed(self, loader: Any, index: int, key: str) -> Feed:
         trainer, stage, run = self._trainer, self._stage, run_of(self._trainer)
         context = run.context(
             stage,
-            f"{stage}_dataloader" + (f"[{index}]" if count > 1 else ""),
+            f"{stage}_dataloader{key}",
             index,
             pad=self._pad,
             overfit=trainer.overfit_batches > 0 and trainer.state.fn != "validate" and stage in ("train", "val"),
             epoch=trainer.fit_loop.epoch_progress.current.processed,
-            tally=run.tallies.setdefault((stage, index), Tally()),
+            tally=run.tallies.setdefault((stage, index), Tally(f"{stage}_dataloader{key}")),
         )
         return self._prepare(loader, context)
 
@@ -165,6 +173,8 @@ class _Builder:
             if self._fresh:
                 retire_iterators(inner)
         feed: Feed = trainer.data_connector._feed(loader, context)
+        if feed.ordering is not None and self._stage in ("val", "test"):
+            feed.ordering.pads_for_users = feed.predictable
         if is_torch_loader(feed.outer):
             api.check_workers(trainer, feed.outer, f"{self._stage}_dataloader")
         return feed

@@ -25,7 +25,7 @@ def state_of(trainer: Any, gather: bool = False) -> dict[str, Any]:
     progress: Progress = trainer.fit_loop.progress
     run, mark = run_of(trainer), progress.now()
     own = _rank_record(trainer, progress, mark)
-    cause = "an exception" if trainer.interrupted else "a signal" if _in_signal_handler() else None
+    cause = "exception" if trainer.interrupted else "signal" if _in_signal_handler() else None
     if gather:
         records: list[Any] = run.ranks.gather(own)
     elif trainer.data_connector._running:
@@ -75,6 +75,7 @@ def _rank_record(trainer: Any, progress: Progress, mark: Mark) -> dict[str, Any]
         "metrics": {
             name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1
         },
+        "sums": trainer.fit_loop.epoch_loop._results.sums() if inside else [],
         "loaders": [
             stored.store(feed, position, mark.epoch + mark.finished)
             for feed, position in zip(feeds, mark.positions, strict=False)
@@ -175,7 +176,9 @@ def _warn_of_losses(trainer: Any, state: dict[str, Any]) -> None:
     if absent := _absent(state["ranks"]):
         lost.append(f"the random states and loader states of ranks {absent}, so dropout will differ there")
     if lost:
-        how = f"on {state['interrupted_by']}" if state["interrupted_by"] else "by only some of the ranks"
+        how = {"exception": "on an exception", "signal": "on a signal", None: "by only some of the ranks"}[
+            state["interrupted_by"]
+        ]
         trainer._api.warn(
             f"This checkpoint was saved {how}. It keeps the position in the data, but could not keep"
             f" {', nor '.join(lost)}. For an exact resume, use one that every rank saved from a hook or"

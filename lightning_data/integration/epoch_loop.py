@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from lightning_data.connector.report import wait_share
+from lightning_data.integration.hooks import saving_last
 from lightning_data.integration.host import run_of
 from lightning_data.integration.progress import Next, Progress
 from lightning_data.integration.turns import Turns
@@ -47,7 +48,8 @@ class EpochLoopMixin:
         before = [(tally.waited, tally.elapsed) for tally in tallies]
         started, self._ran_out, self._validated_at = time.perf_counter(), False, -1
         try:
-            super().run(data_fetcher)  # type: ignore[misc]
+            with saving_last(self.trainer):
+                super().run(data_fetcher)  # type: ignore[misc]
             if self._ran_out and not isinstance(data_fetcher, self.trainer._api.IterFetcher):
                 self._end_late(data_fetcher)
             stopping = self.trainer.should_stop or self.global_step >= self.trainer.max_steps >= 0
@@ -93,7 +95,10 @@ class EpochLoopMixin:
         iter(data_fetcher)
         turns.drive(data_fetcher, self._turns(progress.data), done, fit.max_batches)
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
-        fit.resume, progress.fixed, progress.window = None, None, progress.mark(Next.BATCH)
+        fit.resume = progress.fixed = None
+        progress.open_window()
+        if resume is not None and progress.data is not None and done >= fit.max_batches:
+            self._ran_out = True  # on another shape, `drop_last` or a limit may leave nothing
         if resume is not None and resume.next in (Next.VALIDATION, Next.STEP_END):
             progress.began = done - 1, self.global_step
             self._finish_step(data_fetcher, validate=resume.next is Next.VALIDATION and self._should_check_val_epoch())
@@ -138,8 +143,8 @@ class EpochLoopMixin:
 
     def advance(self, data_fetcher: Any) -> None:
         progress, current = self._progress, self.batch_progress.current
-        if current.ready % self.trainer.accumulate_grad_batches == 0:
-            progress.window = progress.mark(Next.BATCH)
+        if current.ready % self.trainer.accumulate_grad_batches == 0 and not progress.holds_gradients():
+            progress.open_window()
         progress.began, progress.validation = (current.processed, self.global_step), None
         try:
             super().advance(data_fetcher)  # type: ignore[misc]

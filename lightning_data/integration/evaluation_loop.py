@@ -58,7 +58,7 @@ class EvaluationLoopMixin(PassingMixin):
         trainer, in_fit = self.trainer, self._trainer_fn == "fit"
         if self._combined_loader is not None and in_fit and not self._should_reload_val_dl:
             return
-        step = "test_step" if self._kind == "test" else "validation_step"
+        step = self._step_name = "test_step" if self._kind == "test" else "validation_step"
         if self._limit() == 0 or not trainer._api.is_overridden(step, trainer.lightning_module):
             return
         run, epoch, self.built_in_epoch = run_of(trainer), self.built_in_epoch, None
@@ -82,7 +82,7 @@ class EvaluationLoopMixin(PassingMixin):
 
     def reset(self) -> None:
         for feed in self._combined_loader.feeds:
-            feed.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+            feed.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed, datasets=self._trainer_fn == "fit")
         self._max_batches = self._measure(self._stage, self._limit())
         self._uneven = None
         self._reset_with(super().reset, careful=True)  # type: ignore[misc]

@@ -14,7 +14,6 @@ from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.integration.host import connect, data_parallel_place
 from lightning_data.loaders import stored
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.structure import around_frozen
@@ -59,10 +58,8 @@ def setup_dataloaders(
         context = Context(
             "train", name, ranks, rank, replicas, use_distributed_sampler, salt=salt, shared_seed=shared, own_seed=seed
         )
-        inner = loader.loader if isinstance(loader, CycleIterator) else loader
-        check_iterable(inner, context, "passed to `setup_dataloaders`")
-        feed = prepare_dataloader(inner, context, strategy.process_dataloader)
-        feed.cycle_to = (loader.length or float("inf")) if inner is not loader else None
+        check_iterable(loader, context, "passed to `setup_dataloaders`")
+        feed = prepare_dataloader(loader, context, strategy.process_dataloader)
         prepared.append(FabricLoader(feed, fabric, move_to_device and fabric.device.type != "xla"))
     return prepared[0] if len(prepared) == 1 else prepared
 
@@ -101,7 +98,6 @@ class FabricLoader:
     def __iter__(self) -> Iterator[Any]:
         feed = self._feed
         if self._data is not None:  # the last iteration was left early
-            self._data.close()
             self._epoch += 1
         feed.set_epoch(self._epoch)
         loaded, self._loaded, number = self._loaded, None, 0

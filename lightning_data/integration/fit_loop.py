@@ -6,9 +6,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from lightning_data.integration.building import build
+from lightning_data.integration.hooks import forgiving_epoch_end
 from lightning_data.integration.host import run_of
 from lightning_data.integration.progress import Next, Progress
-from lightning_data.integration.resuming import Resume, set_count
+from lightning_data.integration.resuming import Resume
 from lightning_data.integration.turns import Turns
 from lightning_data.loaders.epoch import epoch_length
 from lightning_data.loaders.passes import EmptyLoaderError
@@ -145,19 +146,7 @@ class FitLoopMixin:
 
     def on_advance_end(self) -> None:
         self.progress.ending = True
-        epoch = self.epoch_progress.current.processed
-        try:
-            with self.epoch_loop.val_loop.gathering_unevenly():
+        with self.epoch_loop.val_loop.gathering_unevenly():
+            with forgiving_epoch_end(self.trainer) if self.reentered else nullcontext():
                 super().on_advance_end()  # type: ignore[misc]
-        except Exception as error:
-            if not self.reentered:
-                raise
-            # Stock Lightning skips these hooks here, so code that works on it may count on a step before them.
-            self.trainer._api.warn(
-                f"The end of epoch {epoch} was cut short by {error!r}. All its batches ran before the checkpoint, so"
-                " `on_train_epoch_end` has none of their outputs or metrics. Training goes on with the next epoch."
-            )
-            for tracker in (self.epoch_progress.total, self.epoch_progress.current):
-                set_count(tracker, epoch + 1)
-            self.trainer._logger_connector.reset_results()
         self.progress.ending = False

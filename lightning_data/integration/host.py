@@ -1,6 +1,7 @@
 """Opens and closes a run inside a rank, and answers the connector's questions about the Trainer."""
 
 import secrets
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 
 from lightning_data.connector.run import Run
+from lightning_data.connector.shadows import shadowed
 from lightning_data.connector.slow import watching_waits
-from lightning_data.connector.sources import HookMemory, shadowed
+from lightning_data.connector.sources import HookMemory
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.distributed import DistributedRanks, is_initialized
+from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.ranks.node import Node, on_node
 from lightning_data.ranks.through_strategy import StrategyRanks
 
@@ -47,6 +50,21 @@ def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:
     return kwargs.get("rank", strategy.global_rank), kwargs.get("num_replicas", size)
 
 
+_launches: dict[str, tuple[int, int]] = {}  # for each method, the seed and the generator's state when last called
+
+
+def _note_launch(method: str) -> None:
+    """Seeds are read and never drawn, so a second Trainer repeats the first one's draws. Stock's would go on."""
+    seed, state = now = torch.initial_seed(), fingerprint(torch.get_rng_state())
+    before, _launches[method] = _launches.get(method), now
+    if before is not None and before[0] == seed and before[1] != state:
+        warnings.warn(
+            f"This `{method}` has the seed of the one before it, so its loaders shuffle and augment in the same way."
+            " For new draws in each round, call `seed_everything(...)` with a new number before it.",
+            stacklevel=1,
+        )
+
+
 class Host:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -56,10 +74,12 @@ class Host:
         self._reset_seed: int | None = None
         self.processing = True
 
-    def before_launch(self, method: str) -> None:
+    def before_launch(self, method: str, resuming: bool) -> None:
         self._repeat = 0 if method == "fit" else self._calls[method]
         self._calls[method] += 1
         self._launch_seed = torch.initial_seed()
+        if method in ("fit", "predict") and self._calls[method] == 1 and not resuming:
+            _note_launch(method)
 
     def open(self) -> Run:
         """Once the ranks exist. What it sets up ends with the run's scope."""
@@ -80,9 +100,10 @@ class Host:
     def remember_hooks(self) -> None:
         trainer, run = self._trainer, run_of(self._trainer)
         owner = trainer.lightning_module if trainer.datamodule is None else trainer.datamodule
+        running: list[str] = []
         for name in _HOOKS:
             if trainer._api.is_overridden(name, owner):
-                run.hooks[name] = HookMemory()
+                run.hooks[name] = HookMemory(owner, name, running)
                 run.scope.enter_context(shadowed(owner, name, run.hooks[name]))
 
     def guard_setup(self) -> None:
@@ -126,24 +147,3 @@ class Host:
             return loader
         self._trainer._api.seed_workers(loader, self._trainer.global_rank)
         return self._trainer.strategy.process_dataloader(loader)
-
-
-class ConnectorMixin:
-    """Over Lightning's connector, which still attaches the sources."""
-
-    trainer: Any
-
-    def prepare_data(self) -> None:
-        """As Lightning's, whose barrier would hold a failing rank until the slowest is done."""
-        trainer, api = self.trainer, self.trainer._api
-        ranks = trainer._host.open().ranks if trainer.data_connector._running else Ranks()
-        for owner, call in ((trainer.datamodule, api.call_datamodule), (trainer.lightning_module, api.call_module)):
-            if owner is not None and api.is_overridden("prepare_data", owner):
-                with ranks.together("`prepare_data`"):
-                    if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
-                        with on_node(Node()):
-                            call(trainer, "prepare_data")
-        if trainer.data_connector._running:
-            trainer._host.remember_hooks()
-            trainer._host.guard_setup()
-            ranks.setting_up("`setup`")

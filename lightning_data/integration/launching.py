@@ -6,12 +6,12 @@ import pickle
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_data.ranks.pickling import CopyingPickler, Pickler, UnpicklableError
+from lightning_data.ranks.pickling import CopyingPickler, UnpicklableError
 from lightning_data.workers.shipping import Shipper
 
 
@@ -78,16 +78,13 @@ def _launch(launcher: Any, function: Any, *args: Any, trainer: Any, **kwargs: An
 
 
 @contextmanager
-def launching(trainer: Any, model: Any) -> Iterator[Path]:
+def launching(trainer: Any) -> Iterator[Path]:
     """Yields the path where local rank 0 leaves its results.
 
     The launcher's own queue is read only after the ranks have ended, so a large result would hang it.
     """
     launcher = trainer.strategy.launcher
     path = Path(tempfile.gettempdir(), f"lightning_data-{secrets.token_hex(16)}")
-    if trainer.data_connector.options.gather_predictions:
-        with suppress(UnpicklableError):  # local classes that were pickled before a fork come back as themselves
-            Pickler.dumps(type(model))
     launcher.launch = partial(_launch, launcher)
     try:
         yield path

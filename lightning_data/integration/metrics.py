@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
@@ -14,19 +17,39 @@ from lightning_data.ranks.base import Ranks
 # torchmetrics has no public way to a state's reduction, to its cached result, or to its count of updates.
 
 _FILLER_SHAPE = (0,) * 7
+_DEPTH, _WIDTH = 5, 256  # of the search for metrics outside the model's tree of modules
+_BARREN = (torch.Tensor, str, int, float, type, ModuleType, FunctionType, Dataset, DataLoader)
+_MODULE_INTERNALS = set(vars(torch.nn.Module()))
 
 
 def metrics_of(trainer: Any) -> dict[str, Metric]:
     """Those of the model and the callbacks, under names that are the same on all ranks."""
-    holders = {f"callback {i}": callback for i, callback in enumerate(trainer.callbacks)}
-    holders.update(trainer.lightning_module.named_modules())
-    found = {name: holder for name, holder in holders.items() if isinstance(holder, Metric)}
-    for name, holder in holders.items():
-        for attribute, value in getattr(holder, "__dict__", {}).items():
-            members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            if attribute != "_modules" and isinstance(next(iter(members), None), torch.nn.Module):
-                modules = (inner for each in members if isinstance(each, torch.nn.Module) for inner in each.modules())
-                found.update({f"{name}.{attribute}/{i}": m for i, m in enumerate(modules) if isinstance(m, Metric)})
+    found: dict[str, Metric] = {}
+    seen = {id(trainer)}
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        if id(value) in seen or not depth or isinstance(value, _BARREN):
+            return
+        seen.add(id(value))
+        if isinstance(value, Metric):
+            found[name] = value
+        if isinstance(value, torch.nn.Module):
+            for key, child in value._modules.items():  # `named_children` would skip one that has two names
+                visit(f"{name}.{key}", child, depth)
+        members: Any = (
+            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else None
+        )
+        if members is None:
+            members = (item for item in getattr(value, "__dict__", {}).items() if item[0] not in _MODULE_INTERNALS)
+        for key, member in islice(members, _WIDTH):
+            visit(f"{name}.{key}", member, depth - 1)
+
+    for name, root in (
+        ("model", trainer.lightning_module),
+        ("callbacks", trainer.callbacks),
+        ("data", trainer.datamodule),
+    ):
+        visit(name, root, _DEPTH)
     return found
 
 

@@ -8,8 +8,8 @@ from lightning_data.integration.checkpoints import CheckpointsMixin
 from lightning_data.integration.epoch_loop import EpochLoopMixin
 from lightning_data.integration.evaluation_loop import EvaluationLoopMixin
 from lightning_data.integration.fit_loop import FitLoopMixin
-from lightning_data.integration.host import ConnectorMixin
 from lightning_data.integration.prediction_loop import PredictionLoopMixin
+from lightning_data.integration.preparing import ConnectorMixin
 from lightning_data.integration.results import ResultsMixin
 
 _MIXINS = {

@@ -7,6 +7,7 @@ from contextlib import closing
 from inspect import signature
 from typing import Any
 
+from lightning_data.connector.sources import names_used
 from lightning_data.integration.host import run_of
 from lightning_data.integration.turns import Turns
 from lightning_data.loaders.epoch import Turn, epoch_length
@@ -22,11 +23,18 @@ class PassingMixin:
 
     _turns: Turns = Turns()
     _lengths: list[float]
+    _limits: list[float]
+    _step_name: str
     _exact = False  # ranks take each sample once, and agree on how to stay level
 
     def _takes_iterator(self, step: str) -> bool:
         """Such a step fetches for itself, so we cannot replay it."""
         return "dataloader_iter" in signature(getattr(self.trainer.lightning_module, step)).parameters
+
+    def _may_communicate(self, careful: bool) -> bool:
+        """A guess from the step's code, for the one case in which it cannot be seen in time."""
+        names = names_used(self.trainer.lightning_module, self._step_name) if self._exact and careful else ()
+        return any(word in name for name in names for word in ("gather", "all_reduce", "all_to_all", "broadcast"))
 
     def _measure(self, stage: Any, limit: float) -> list[float]:
         """A collective. Each loader's number of steps on the rank that has most, so that all ranks decide alike."""
@@ -43,7 +51,11 @@ class PassingMixin:
                     f"Total length of `{type(feed.outer).__name__}` across ranks is zero. Please make sure this was"
                     f" your intention: {feed.name} is skipped."
                 )
-        return [self.trainer._api.parse_limit(stage, length, limit) for length in self._lengths]
+        self._limits = [self.trainer._api.parse_limit(stage, length, limit) for length in self._lengths]
+        opens = [
+            self._exact and feed.predictable and bool(feed.ordering and feed.ordering.has_opening) for feed in feeds
+        ]
+        return [limit and limit + opening for limit, opening in zip(self._limits, opens, strict=True)]
 
     def _reset_with(self, reset: Any, careful: bool) -> None:
         """Lets Lightning's ``reset`` make its fetcher over nothing, and then gives that our turns."""
@@ -53,7 +65,7 @@ class PassingMixin:
             reset()
         finally:
             self._combined_loader = loaders
-        limits = list(self.max_batches)
+        limits = list(map(min, self._limits, self.max_batches))  # the latter knows of the sanity check
         total = sum(limits) if loaders._mode == "sequential" else (min if loaders._mode == "min_size" else max)(limits)
         self._turns.drive(self._data_fetcher, self._pass(limits, careful), length=None if self._exact else total)
 
@@ -79,7 +91,7 @@ class PassingMixin:
                 continue
             started, real = time.perf_counter(), 0
             repeated, samples = sum(feed.tally.repeated for feed in feeds), feeds[0].tally.samples
-            evaluation = Evaluation(feeds, mode, limit, run.ranks, careful)
+            evaluation = Evaluation(feeds, mode, limit, run.ranks, careful, self._may_communicate(careful))
             with closing(evaluation.exactly() if self._exact else evaluation.as_is(reads_ahead)) as turns:
                 for turn in turns:
                     real += not turn.replay

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from lightning_data.connector.sources import shadowed
+from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.building import build
 from lightning_data.integration.host import run_of
 from lightning_data.integration.passing import PassingMixin
@@ -21,6 +21,7 @@ class PredictionLoopMixin(PassingMixin):
     epoch_batch_indices: list[list[Any]]
 
     gathers = False
+    _step_name = "predict_step"
     _kept: list[list[tuple[int, Any]]]  # for each loader: places in its order, and predictions
 
     @property
@@ -42,7 +43,7 @@ class PredictionLoopMixin(PassingMixin):
             return
         loaders = self._combined_loader = build(trainer, "predict", self._data_source, pad=False)
         for feed in loaders.feeds:
-            feed.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
+            feed.set_epoch(trainer.fit_loop.epoch_progress.current.processed, datasets=False)
         self._exact = run_of(trainer).ranks.size > 1 and not loaders.custom and not self._takes_iterator("predict_step")
         self.max_batches = self._measure(trainer._api.RunningStage.PREDICTING, trainer.limit_predict_batches)
 

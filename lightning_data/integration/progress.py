@@ -71,6 +71,7 @@ class Progress:
     trainer: Any
     data: Epoch | None = None  # while the epoch's batches run
     window: Mark | None = None  # the start of the accumulation window: a checkpoint holds no gradients
+    opened: tuple[int, int] | None = None  # under manual optimization: optimizer steps and batches at that start
     fixed: Mark | None = None  # holds until the next epoch starts, or its first batch
     started: bool = False  # an epoch has
     epoch_random: RandomState | None = None  # before this epoch's `on_train_epoch_start`, if that drew
@@ -101,13 +102,25 @@ class Progress:
         positions = data.next_starts() if finished else data.positions
         return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished)
 
+    def open_window(self) -> None:
+        self.window = self.mark(Next.BATCH)
+        manual = not self.trainer.lightning_module.automatic_optimization
+        self.opened = (self.trainer.global_step, self.window.batch) if manual else None
+
+    def holds_gradients(self) -> bool:
+        """Whether a module that optimizes by hand has run batches since its last optimizer step."""
+        if self.opened is None or not 0 < self.trainer.global_step == self.opened[0]:
+            return False
+        batches = self.trainer.fit_loop.epoch_loop.batch_progress
+        return bool(batches.current.processed > self.opened[1] and not batches.is_last_batch)
+
     def now(self) -> Mark:
         if self.fixed is not None:
             return self.fixed
         loop = self.trainer.fit_loop.epoch_loop
         if self.window is None:
             return self.mark(Next.EPOCH_END if self.ending else Next.EPOCH)
-        if loop._should_accumulate():
+        if loop._should_accumulate() or self.holds_gradients():
             return self.window
         if self.began is None:
             return self.mark(Next.BATCH)

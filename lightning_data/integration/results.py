@@ -1,4 +1,4 @@
-"""Keeps ``self.log`` exact in evaluation, where ranks run different numbers of steps."""
+"""Keeps what ``self.log`` sums up exact: where ranks run different numbers of steps, and over a resume."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _SETTINGS = (
 
 
 class ResultsMixin(dict[str, Any]):
-    """Over the collection in which an evaluation loop keeps what was logged."""
+    """Over the collection in which a loop keeps what was logged."""
 
     dataloader_idx: int | None
     log: Any
@@ -67,6 +67,31 @@ class ResultsMixin(dict[str, Any]):
                 self[key] = self.pop(key)
                 if synced and entry["dtype"] is not None:
                     self[key].value = self[key].value.to(entry["dtype"])
+
+    def sums(self) -> list[dict[str, Any]]:
+        """What has been logged for the epoch's end so far, as plain data."""
+        entries = [entry for _, entry in self.valid_items() if entry.is_tensor and _is_for_all(entry)]
+        return [
+            {
+                **_describe(entry)["settings"],
+                "value": float(entry.value),
+                "count": float(getattr(entry, "cumulated_batch_size", 1)),
+            }
+            for entry in entries
+            if "epoch" not in entry.meta.fx  # those hooks run again
+        ]
+
+    def restore_sums(self, trainer: Any, sums: list[dict[str, Any]]) -> None:
+        for stored in sums:
+            settings = {name: value for name, value in stored.items() if name not in ("value", "count")}
+            entry = {
+                "settings": settings,
+                "dtype": torch.float32,
+                **{name: torch.tensor(stored[name]) for name in ("value", "count")},
+            }
+            self._add(trainer, f"{stored['fx']}.{stored['name']}", entry)
+        if sums:
+            trainer._logger_connector._first_loop_iter = False  # or the first batch would clear them
 
     def _add(self, trainer: Any, key: str, entry: dict[str, Any]) -> bool:
         module = trainer.lightning_module

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.integration.hooks import checkpointed_state_kept
 from lightning_data.integration.host import run_of
 from lightning_data.integration.progress import Next, RandomState
 from lightning_data.loaders import stored
@@ -134,16 +135,8 @@ class Resume:
             yield
             return
         self._restore(self._stored_random("epoch_random"))
-        trainer = self._trainer
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        rates = [copy.copy(group.get("lr")) for group in groups]
-        schedules = [copy.deepcopy(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs]
-        yield
-        for group, rate in zip(groups, rates, strict=True):  # the checkpoint already holds what it did to these
-            if rate is not None:
-                group["lr"] = rate
-        for config, schedule in zip(trainer.lr_scheduler_configs, schedules, strict=False):
-            config.scheduler.load_state_dict(schedule)
+        with checkpointed_state_kept(self._trainer):
+            yield
 
     def position(self, feeds: list[Feed], length: float) -> None:
         """Sets where each loader starts, and the loop's count of batches to match."""
@@ -162,6 +155,7 @@ class Resume:
                 tracker.load_state_dict(counts)
             set_count(loop.batch_progress.current, self.batch)
             loop.batch_progress.is_last_batch = self.finished
+            loop._results.restore_sums(self._trainer, self._any["sums"])
             self._restore(self._random)
         if self.skips:
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)

@@ -79,7 +79,7 @@ class TrainerMixin:
             "EpochLoop": [epoch_loop],
             "EvaluationLoop": evaluation,
             "PredictionLoop": [self.predict_loop],
-            "Results": [loop._results for loop in evaluation],
+            "Results": [loop._results for loop in (*evaluation, epoch_loop)],
         }
         for name, objects in parts.items():
             ours, stock = self._parts[name], getattr(self._api, name)
@@ -101,10 +101,10 @@ class TrainerMixin:
         stock = getattr(super(), name)
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         _check_arguments(self._api, name, given)
-        self._host.before_launch(name)
+        self._host.before_launch(name, resuming=given.get("ckpt_path") is not None)
         if not isinstance(self.strategy.launcher, self._api.Launcher):
             return stock(*args, **kwargs)
-        with launching(self, given.get("model")) as path:
+        with launching(self) as path:
             self._results_path, self._launching_fit = path, self._launching_fit or name == "fit"
             try:
                 results = stock(*args, **kwargs)
@@ -152,6 +152,8 @@ class TrainerMixin:
         run.rows = run.report(run.ranks)
         self.data_connector._record(run.rows)
         self._leaves_results = self.local_rank == 0
+        if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
+            run.scope.enter_context(self._evaluation_loop.gathering_unevenly())
         return results
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_unflatten  # what Lightning's CombinedLoader nests batches with
 
-from lightning_data.connector.sources import shadowed
+from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.host import run_of
 from lightning_data.loaders.epoch import Turn
 from lightning_data.loaders.structure import around_frozen, holds_frozen

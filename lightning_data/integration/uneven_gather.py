@@ -1,12 +1,13 @@
 """Keeps ``self.all_gather`` working at an epoch's end, where ranks now hold different numbers of outputs."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from lightning_data.connector.sources import shadowed
+from lightning_data.connector.shadows import shadowed
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.structure import children, rebuilt
 
@@ -40,18 +41,29 @@ def padding_gathers(trainer: Any, context: Context) -> Iterator[None]:
 
     def gather_tensor(gather: Callable[..., Any], tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_world(group) and isinstance(tensor, torch.Tensor) and tensor.ndim:
-            most, least = ranks.largest([len(tensor), -len(tensor)])
-            if most != -least:
+            shapes = ranks.gather(tuple(tensor.shape))
+            if len(set(shapes)) > 1:
                 tell()
-                longest = ranks.largest([ranks.rank if len(tensor) == most else -1])[0]
-                row = ranks.broadcast(tensor[:1].detach().cpu().clone(), longest).to(tensor.device)
-                own = [tensor] if len(tensor) else []
-                tensor = torch.cat(own + [tensor[:1] if own else row] * (most - len(tensor)))
+                longest = max(range(ranks.size), key=lambda rank: math.prod(shapes[rank]))
+                if not all(map(math.prod, shapes)):  # a rank with nothing to repeat takes another's
+                    spare = ranks.broadcast(tensor.detach().cpu() if ranks.rank == longest else None, longest)
+                    tensor = tensor if tensor.numel() else spare.to(tensor.device)  # type: ignore[union-attr]
+                for axis, size in enumerate(
+                    map(max, zip(*(shape for shape in shapes if math.prod(shape)), strict=True))
+                ):
+                    tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return gather(tensor, group, *args, **kwargs)
 
     with shadowed(trainer.lightning_module, "all_gather", gather_collection):
         with shadowed(trainer.strategy, "all_gather", gather_tensor):
-            yield
+            try:
+                yield
+            except (RuntimeError, ValueError, IndexError) as error:
+                error.add_note(
+                    f"Each sample of {context.name} is evaluated once, so its batches and ranks are of unequal size. If"
+                    " this code needs equal ones, pass `Trainer(data=DataOptions(exact_evaluation=False))`."
+                )
+                raise
 
 
 def _is_world(group: Any) -> bool:

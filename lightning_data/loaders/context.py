@@ -12,27 +12,29 @@ Stage = Literal["train", "val", "test", "predict"]
 
 
 class Split(Enum):
-    """How a loader is divided among ranks, and why. The values appear in the report."""
+    """How a loader is divided among ranks, and why. Programs rely on the first in the report; the second is prose."""
 
-    ALONE = "one device"
-    SAMPLES = "by samples"
-    BATCHES = "by batches"
-    MEMBERS = "each member by itself"
-    SHARD = "by shard()"
-    OWN = "splits itself"
-    DISAGREES = "whole: its sampler differs by rank"
-    OFF = "whole: splitting is off"
-    SAME = "whole: same data on all ranks"
-    UNKNOWN = "whole: data differs by rank"
+    ALONE = "none", "one device"
+    SAMPLES = "samples", "by samples"
+    BATCHES = "batches", "by batches"
+    MEMBERS = "members", "each member by itself"
+    SHARD = "shard", "by shard()"
+    OWN = "own", "splits itself"
+    DISAGREES = "none", "whole: its sampler differs by rank"
+    OFF = "none", "whole: splitting is off"
+    SAME = "none", "whole: same data on all ranks"
+    UNKNOWN = "none", "whole: data differs by rank"
 
 
 @dataclass
 class Tally:
     """One rank's count for one loader, over a run."""
 
+    name: str = ""
     split: Split = Split.ALONE
     workers: int = 0
     stream: bool = False
+    batches: int = 0
     samples: int = 0
     repeated: int = 0
     dropped: int = 0

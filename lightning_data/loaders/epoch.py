@@ -44,7 +44,7 @@ class Epoch:
     ) -> None:
         self._mode, self._ranks, self._caps, self._limit = mode, ranks, caps, limit
         self._read_ahead = read_ahead
-        self.number = number
+        self.number, self._ended = number, False
         self.passes = [open_pass(feed, feed.start, ranks, cap) for feed, cap in zip(feeds, caps, strict=True)]
         self._deciding = [i for i, feed in enumerate(feeds) if feed.cycle_to != math.inf] or list(range(len(feeds)))
 
@@ -76,7 +76,8 @@ class Epoch:
         """Only after `more`."""
         batches = [self._take(i) for i in range(len(self.passes))]
         self.number += 1
-        return Turn(batches, self.number - 1, not self.more(certain=False), step=self.passes[0].step, place=self.number)
+        self._ended = not self.more(certain=False)
+        return Turn(batches, self.number - 1, self._ended, step=self.passes[0].step, place=self.number)
 
     def _take(self, i: int) -> Any:
         member = self.passes[i]
@@ -105,4 +106,6 @@ class Epoch:
 
     def close(self) -> None:
         for member in self.passes:
+            if self._mode == "min_size" and len(self.passes) > 1 and self._ended and self.number < self._limit:
+                member.count_unread()
             member.close()

@@ -32,9 +32,12 @@ class Evaluation:
     code that gathers its outputs at the epoch's end counts on one.
     """
 
-    def __init__(self, feeds: Sequence[Feed], mode: str, limit: float, ranks: Ranks, careful: bool) -> None:
+    def __init__(
+        self, feeds: Sequence[Feed], mode: str, limit: float, ranks: Ranks, careful: bool, suspected: bool
+    ) -> None:
         self._feeds, self._mode, self._limit, self._ranks, self._careful = feeds, mode, limit, ranks, careful
         self._traffic = ranks.traffic()
+        self._suspected = suspected  # the step's code looks as if it communicates
         self.steps = 0  # that any rank has run
         self.replays = False  # some rank has replayed
 
@@ -76,47 +79,46 @@ class Evaluation:
         return bool(talked or known) or (self._careful and not self.steps and (known is None or lacking))
 
     def _dealt(self) -> Iterator[Turn]:
-        zipped, known = self._zipped(), self._feeds[0].communicates
-        tail = None
-        if zipped and known:
-            tail = Tail.ALIGNED
-        elif zipped and known is None and self._careful:
-            tail = Tail.PROBING
+        tail = None if self._limit == math.inf and self._zipped() else Tail.RAGGED  # or steps must stay as they are
         passes = [cast(DealtPass, open_pass(feed, feed.start, Ranks(), feed.length(), tail)) for feed in self._feeds]
         try:
-            yield from self._follow(passes, zipped)
+            yield from self._follow(passes)
         finally:
             for each in passes:
                 each.close()
 
-    def _follow(self, passes: list[DealtPass], zipped: bool) -> Iterator[Turn]:
-        number = count()
-        while self.steps < self._limit:
-            steps = [(each, step) for each in passes if (step := each.lap.upcoming()) is not None]
-            if not steps:
+    def _follow(self, passes: list[DealtPass]) -> Iterator[Turn]:
+        number, zipped, level = count(), self._zipped(), bool(self._feeds[0].communicates)
+        ends: set[int] = set()  # of the steps of the order that have begun: one that is cut counts once
+        recut = False
+        while steps := [(each, step) for each in passes if (step := each.lap.upcoming()) is not None]:
+            first = steps[0][1]
+            if first.end not in ends and len(ends) >= self._limit:
                 return
-            level = False
-            if any(step.uneven for _, step in steps):
-                lacking = any(not step.parts or not all(step.parts) for _, step in steps if step.uneven)
-                level = self._level(bool(self._ranks.largest([self._talked()])[0]), lacking)
-            if level and any(step.parts for _, step in steps):
-                self._recut(steps, zipped)
+            if any(step.uneven and (step.last or self.steps < 3 or not each.whole_batches) for each, step in steps):
+                level = self._decide(steps)
+            if level and not recut:
+                recut = True
+                for each in passes:
+                    each.recut(align if zipped else fill)
                 continue
             self.steps += 1
-            self.replays |= level and zipped
+            self.replays |= level and zipped and first.uneven
+            if self._limit < math.inf:
+                ends.add(first.end)
             taking = [each for each, step in steps if step.samples and (level or not step.replay)]
             batches = [each.take() if each in taking else each.skip() for each in passes]  # type: ignore[func-returns-value]
             if taking:
-                last = self.steps >= self._limit or all(step.last for _, step in steps)
-                yield Turn(
-                    batches, next(number), last, replay=steps[0][1].replay, step=steps[0][1], place=steps[0][1].end
-                )
+                last = all(step.last for _, step in steps)
+                yield Turn(batches, next(number), last, replay=first.replay, step=first, place=first.end)
 
-    @staticmethod
-    def _recut(steps: list[tuple[DealtPass, Step]], zipped: bool) -> None:
-        for each, step in steps:
-            if step.parts and each.feed.ordering is not None:
-                each.recut((align if zipped else fill)(step.parts, each.feed.ordering.layout, step.end))
+    def _decide(self, steps: list[tuple[DealtPass, Step]]) -> bool:
+        """A collective."""
+        talked = bool(self._ranks.largest([self._talked()])[0])
+        lacking = any(not step.parts or not all(step.parts) for _, step in steps if step.uneven)
+        if steps[0][0].whole_batches and not (talked or lacking or self._suspected):
+            return bool(self._feeds[0].communicates)  # a batch sampler's batches are not cut on a mere chance
+        return self._level(talked, lacking)
 
     def _in_lockstep(self) -> Iterator[Turn]:
         number, tally = count(), self._feeds[0].tally

@@ -130,19 +130,20 @@ class Feed:
         own = length_of(self.outer)
         return length_of(self.loader) if own is None and self.outer is not self.loader else own
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, datasets: bool = True) -> None:
+        """Outside ``fit`` no epoch passes, so ``datasets`` keep the one that the user gave them."""
         self.epoch = self.plan.epoch = epoch
         if self.copy is not None:
             self.copy.follow_original()
-        self.plan.listeners = list(filter(follows_epochs, datasets_in(self.dataset)))
+        self.plan.listeners = list(filter(follows_epochs, datasets_in(self.dataset) if datasets else ()))
         listeners = list(self.plan.listeners)
         for member in self.members:
-            member.set_epoch(epoch)
+            member.set_epoch(epoch, datasets)
         if self.ordering is not None:
             self.ordering.set_epoch(epoch)
         elif not is_torch_loader(self.loader):
             samplers = samplers_in(getattr(self.loader, "sampler", None), getattr(self.loader, "batch_sampler", None))
-            listeners += filter(follows_epochs, samplers + datasets_in(self.loader))
+            listeners += filter(follows_epochs, samplers + (datasets_in(self.loader) if datasets else []))
         for listener in {id(listener): listener for listener in listeners}.values():
             listener.set_epoch(epoch)
 

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ class Lap:
 
     def advance(self) -> Step | None:
         return self._for_pass.popleft() if self._for_pass or self._pull(self._for_pass) else None
+
+    def remaining(self) -> Iterator[Step]:
+        """For another lap to go on with."""
+        with self._lock:
+            steps, self._steps = chain(self._for_pass, self._steps), iter(())
+        return steps
 
     def tickets(self, arrays: bool) -> Iterator[Ticket]:
         self.claimed = True

@@ -7,12 +7,15 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_data.loaders.anatomy import IndexSource, follows_epochs, generators_in, samplers_in, trial_copy
+from lightning_data.loaders.anatomy import follows_epochs, generators_in, samplers_in
+from lightning_data.loaders.copies import trial_copy
 from lightning_data.loaders.drawing import Draw, computed_order
+from lightning_data.loaders.index_source import IndexSource
 from lightning_data.loaders.lap import Lap
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Layout, Tail
+from lightning_data.order.tails import opening_size
 from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.workers import generators
 from lightning_data.workers.jobs import Ticket
@@ -32,6 +35,8 @@ class Ordering:
         self.tail = Tail.PAD
         self.blocks = False
         self.fixed = False  # the same order in every epoch
+        self.same_draws = False  # the same augmentation in every epoch, so that validations compare like with like
+        self.pads_for_users = False  # code that iterates the loader by itself gets equal batches, as on stock
         self.eager = False  # draw each pass whole, since the loader may ask for indices from another thread
         self.continuous = False  # passes follow one another without regard to epochs
         self.seed = 0
@@ -78,6 +83,12 @@ class Ordering:
         entries = self.entries()
         return None if entries is None else count_steps(max(entries - start, 0), self.layout, self.tail)
 
+    @property
+    def has_opening(self) -> bool:
+        """Whether a pass takes one step more than `steps` says."""
+        entries = self.entries()
+        return entries is not None and bool(opening_size(entries, self.layout, self.tail))
+
     def _key(self, epoch: int, cycle: int) -> int:
         return mix(self.seed, "order", *((0, 0) if self.fixed else (epoch, cycle)))
 
@@ -123,7 +134,7 @@ class Ordering:
         return draw
 
     def _lap(self, epoch: int, cycle: int, draw: Draw | None, start: int, number: int, tail: Tail) -> Lap:
-        layout, key = self.layout, mix(self.fetch_seed, epoch, cycle)
+        layout, key = self.layout, mix(self.fetch_seed, 0 if self.same_draws else epoch, cycle)
         if draw is None:
             order = computed_order(self.sampler, self._key(epoch, cycle))
             assert order is not None
@@ -166,7 +177,7 @@ class Ordering:
             epoch, cycle = 0 if self.continuous else self.epoch, -self._unarmed
             self._unarmed += 1
             draw = None if self.is_computed else self._new_draw(self.sampler, epoch, cycle)
-            lap = self._lap(epoch, cycle, draw, 0, 0, self.tail)
+            lap = self._lap(epoch, cycle, draw, 0, 0, Tail.PAD if self.pads_for_users else self.tail)
         yield from lap.tickets(arrays)
 
     def past(self, before: int) -> list[list[int]]:

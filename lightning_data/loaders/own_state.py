@@ -45,6 +45,6 @@ class StateKeeper:
                 raise
             self._feed.context.warn(
                 "state",
-                f"The state that {self._feed.name} had after the checkpoint's last epoch does not fit it now ({error!r})."
-                " It starts afresh, which is right for new data.",
+                f"The state that {self._feed.name} had after the checkpoint's last epoch does not fit it now"
+                f" ({error!r}). It starts afresh, which is right for new data.",
             )

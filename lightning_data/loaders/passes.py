@@ -1,13 +1,14 @@
 """One pass over one loader. `DealtPass` follows an ordering; `ReadPass` finds out by reading."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_data.loaders.anatomy import length_of
 from lightning_data.loaders.feed import Feed, Position
 from lightning_data.loaders.lap import Lap
-from lightning_data.order.layout import Step, Tail
+from lightning_data.order.layout import Layout, Step, Tail
+from lightning_data.order.tails import Parts, cut_again
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.pool import stop_workers
 from lightning_data.workers.seeding import Seeded
@@ -92,7 +93,11 @@ class Pass:
 
     def _count(self, step: Step) -> None:
         tally = self.feed.tally
+        tally.batches += 1
         tally.samples += step.samples
+        if self.position.cycle:
+            tally.repeated += step.samples
+            return
         if not (step.last or step.repeats or step.replay):
             return
         tally.repeated += step.samples if step.replay else step.repeats
@@ -117,6 +122,17 @@ class Pass:
         persistent = getattr(self.feed.outer, "persistent_workers", False) or self.feed.plan.keep_workers
         if isinstance(iterator, LoaderIterator) and not persistent and not self.feed.continuous:
             stop_workers(iterator)
+
+    def count_unread(self) -> None:
+        """The epoch has ended with another loader."""
+        feed, position = self.feed, self.position
+        entries = feed.ordering.entries() if feed.ordering and not feed.ordering.layout.divisible else None
+        if position.cycle or self._verdict is False:
+            return
+        if entries is None or position.entries is None:
+            feed.tally.dropped_exact &= position.batches == feed.length()
+        elif feed.context.rank == 0 or not feed.dealt:
+            feed.tally.dropped += entries - position.entries - (self.step.dropped if self.step else 0)
 
     def next_start(self) -> Position:
         """Where the next pass would start if this one ended now."""
@@ -184,20 +200,23 @@ class DealtPass(Pass):
         self.position = Position(self.position.cycle, self.position.batches + 1, step.end, self.lap.head)
         return batch
 
+    @property
+    def whole_batches(self) -> bool:
+        return self.feed.ordering is not None and self.feed.ordering.layout.divisible
+
     def skip(self) -> None:
         """Passes over the upcoming step, in which this rank has nothing of its own."""
         self._verdict = None
         if (step := self.lap.advance()) is not None:
             self._count(step._replace(samples=0, repeats=0))
 
-    def recut(self, steps: list[Step]) -> None:
-        """Replaces the last step. What was prefetched for it is fetched again."""
+    def recut(self, cut: Callable[[Parts, Layout, int], list[Step]]) -> None:
+        """Cuts the remaining uneven steps again. What was prefetched is fetched anew."""
+        assert self.feed.ordering is not None
         old, self._verdict = self.lap, None
-        last = old.upcoming()
-        assert last is not None
         self._drop_iterator()
-        steps[-1] = steps[-1]._replace(last=True, dropped=last.dropped)
-        self.lap = Lap(steps, old.epoch, old.key, self.position.batches)
+        steps = cut_again(old.remaining(), self.feed.ordering.layout, cut)
+        self.lap = Lap(steps, old.epoch, old.key, self.position.batches, self.feed.ordering.is_computed)
         self.lap.followed = True
 
     def _count_at_end(self) -> None:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from lightning_data.loaders.anatomy import has_own_iter, shallow_copy
+from lightning_data.loaders.anatomy import has_own_iter
+from lightning_data.loaders.copies import shallow_copy
 from lightning_data.loaders.ordering import Ordering
 from lightning_data.workers.batches import Batches, IndexedBatches, Plan, StreamBatches, started_here
 from lightning_data.workers.jobs import SampleJob, SeededIndices
@@ -91,7 +92,14 @@ class RankBatchSampler(_StandIn):
 
 
 class RankSampler(_StandIn):
-    """The same indices one by one, for code that batches ``loader.sampler`` itself."""
+    """The same indices one by one, for code that batches ``loader.sampler`` or takes it for a distributed one."""
+
+    rank = property(lambda self: self._ordering.rank)
+    num_replicas = property(lambda self: self._ordering.replicas)
+    epoch = property(lambda self: getattr(self._original, "epoch", self._ordering.epoch))
+    shuffle = property(lambda self: getattr(self._original, "shuffle", isinstance(self._original, RandomSampler)))
+    num_samples = property(len)
+    total_size = property(lambda self: len(self) * self._ordering.replicas)
 
     def __iter__(self) -> Iterator[Any]:
         return (index for batch in self._batches() for index in batch)

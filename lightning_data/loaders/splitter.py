@@ -4,6 +4,7 @@ Every reader advances the stream under the same private random state and keeps i
 shuffles is split correctly. Each notes digests of the first items, by which ranks check that they read the same.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -177,9 +178,10 @@ class Splitter:
                     if _owner(self._count, place, workers) == (place.rank, worker):
                         kept.append(item)
                     self._count += 1
-                    # Reading on to the end of a round shows every rank at least two items before its first batch.
-                    if kept and ((place.blocks and place.batch_size > 1) or self._count % place.replicas == 0):
+                    if kept and (self._count > 1 or place.replicas == 1 or (place.blocks and place.batch_size > 1)):
                         break
+                    if kept:  # ranks need two items to compare. The stream may refill this one for the next.
+                        kept = [copy.deepcopy(item)]
                 else:
                     ended = self._spent = True
             yield from kept

@@ -1,5 +1,6 @@
 """A loader's position as plain data, and the way back from it."""
 
+from numbers import Integral
 from typing import Any
 
 from torch.utils.data import DistributedSampler
@@ -9,35 +10,41 @@ from lightning_data.loaders.feed import Feed, OwnState, Position
 from lightning_data.loaders.passes import RESUME_CURE
 from lightning_data.workers.seeding import Snapshot
 
+_SEED_CURE = "A random split repeats only after `seed_everything(...)`, or with a seeded `generator`."
+
 
 def describe(feed: Feed) -> dict[str, Any]:
     """What the position of this epoch refers to."""
     loader, ordering = feed.loader, feed.ordering
-    facts = dict(feed.identity)
+    facts = {
+        "key": feed.name[feed.name.find("[") :] if "[" in feed.name else "",
+        "kind": "stream" if ordering is None else "indexable",
+        **feed.identity,
+    }
     if ordering is None:
-        facts.update(loader=type(feed.original).__name__, length=length_of(loader))
-        return facts
+        return {**facts, "loader_class": type(feed.original).__name__, "length": length_of(loader)}
     sampler = ordering.sampler
-    entries = len(sampler.dataset) if type(sampler) is DistributedSampler else ordering.entries()  # type: ignore[arg-type]
     facts.update(
-        {"dataset length": length_of(feed.dataset), "sampler": type(sampler).__name__, "sampler length": entries}
+        dataset_length=length_of(feed.dataset), sampler=type(sampler).__name__, sampler_length=ordering.entries()
     )
     if type(sampler) is DistributedSampler:
-        facts["sampler settings"] = f"shuffle={sampler.shuffle}, seed={sampler.seed}"
+        facts.update(
+            sampler_length=length_of(sampler.dataset), shuffle=bool(sampler.shuffle), sampler_seed=int(sampler.seed)
+        )
     elif ordering.is_computed:
-        facts["sampler settings"] = f"replacement={getattr(sampler, 'replacement', False)}"
+        facts.update(replacement=getattr(sampler, "replacement", False))
     return facts
 
 
 def shape(feed: Feed) -> dict[str, Any]:
     """What may change if the position can be traced to a global order."""
     ordering = feed.ordering
-    facts = {"number of ranks": feed.context.replicas, "batch size": getattr(feed.loader, "batch_size", None)}
+    facts = {"number_of_ranks": feed.context.replicas, "batch_size": getattr(feed.loader, "batch_size", None)}
     if ordering is None:
-        facts["number of workers"] = getattr(feed.loader, "num_workers", None)
+        facts["number_of_workers"] = getattr(feed.loader, "num_workers", None)
     elif ordering.layout.batching:
-        facts["batch size"] = ordering.layout.width
-    return facts
+        facts["batch_size"] = ordering.layout.width
+    return {name: int(value) if isinstance(value, Integral) else None for name, value in facts.items()}
 
 
 def store(feed: Feed, position: Position, epoch: int) -> dict[str, Any]:
@@ -83,7 +90,7 @@ def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
     if ordering is not None and type(ordering.sampler).__name__ == record["data"].get("sampler"):
         if record["generators"] is not None:
             ordering.generator_states = record["generators"]
-        if length_of(feed.dataset) == record["data"]["dataset length"]:
+        if length_of(feed.dataset) == record["data"]["dataset_length"]:
             ordering.relive(record["past"])
 
 
@@ -100,6 +107,12 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
     if record.get("foreign"):
         data = []  # another rank's, which may differ from this one's
     if not position.batches and not position.cycle:  # between epochs, anything may change
+        if len(data) == 1 and record["data"].get("subset_indices") != feed.identity.get("subset_indices"):
+            feed.context.warn(
+                "subset",
+                f"{feed.name} holds other `Subset` indices than when the checkpoint was saved. Unless that is meant,"
+                f" the model is now validated on samples that it was trained on. {_SEED_CURE}",
+            )
         feed.start, feed.restored = (Position(), False) if data or form else (position, True)
         return False
     if form and feed.ordering is not None and position.entries is not None:
@@ -107,7 +120,8 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
         if reshaped is not None:
             position, form = reshaped, []
     if data or form:
-        raise RuntimeError(f"Cannot resume {feed.name} inside its epoch: {'; '.join(data + form)}. {RESUME_CURE}")
+        cure = f"{_SEED_CURE} {RESUME_CURE}" if any("subset" in each for each in data) else RESUME_CURE
+        raise RuntimeError(f"Cannot resume {feed.name} inside its epoch: {'; '.join(data + form)}. {cure}")
     if feed.ordering is not None:
         feed.ordering.skip_cycles(position.cycle)
     feed.start, feed.restored = position, True
@@ -116,7 +130,7 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
 
 def _reshaped(feed: Feed, record: dict[str, Any], position: Position) -> Position | None:
     assert feed.ordering is not None and position.entries is not None
-    before, now = record["shape"]["number of ranks"], feed.context.replicas
+    before, now = record["shape"]["number_of_ranks"], feed.context.replicas
     if before == now or (record["global"] and (feed.dealt or now == 1) and feed.ordering.distributed_sampler is None):
         return position
     if type(feed.ordering.sampler) is DistributedSampler and position.entries * before % now == 0:
@@ -125,5 +139,6 @@ def _reshaped(feed: Feed, record: dict[str, Any], position: Position) -> Positio
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    names = [name for name in {**then, **now} if then.get(name) != now.get(name)]
-    return [f"its {name} was {then.get(name)} and is now {now.get(name)}" for name in names]
+    """Only in what was stored, so that a later release can describe more."""
+    changed = [name for name in then if name in now and then[name] != now[name]]
+    return [f"its {name.replace('_', ' ')} was {then[name]} and is now {now[name]}" for name in changed]

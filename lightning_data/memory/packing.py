@@ -3,16 +3,18 @@
 Layout: the storages, arrays and records; then a pickle of the rest; then that pickle's offset.
 """
 
+import ctypes
 import io
 import mmap
 import pickle
 import struct
-from array import array
+from array import array as integers
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from lightning_data.memory.segment import Segment, Writer, new_file
 from lightning_data.memory.views import (
@@ -31,6 +33,7 @@ _FOOTER = struct.Struct("q")
 _LONG = 1000  # records
 _BULKY = 2**20  # bytes in a shorter list of strings
 _SAMPLE = 16
+_FEW = 4
 
 
 def pack(obj: object) -> int:
@@ -86,14 +89,17 @@ class _Packer:
     def reduce(self, obj: Any) -> Any:
         if is_plain(obj) and obj.numel():
             return tensor_over, (self._storage(obj.untyped_storage()), *geometry(obj))
-        if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.mode == "r":
-            order = "F" if np.isfortran(obj) else "C"  # the page cache already shares it
-            return np.memmap, (obj.filename, obj.dtype, "r", obj.offset, obj.shape, order)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes and not obj.dtype.hasobject:
-            dense = obj if obj.flags.forc else np.ascontiguousarray(obj)
-            offset = self._writer.append(dense.ravel("K").view(np.uint8))
-            return array_at, (None, offset, dense.shape, dense.dtype, dense.strides)
+            return _reopened(obj) or self._array(obj)
         return NotImplemented
+
+    def _array(self, array: Any) -> Any:
+        start, stop = byte_bounds(array)
+        if stop - start > array.nbytes:  # it has gaps. One that overlaps itself, as sliding windows do, stays a view.
+            array = np.ascontiguousarray(array)
+            start, stop = byte_bounds(array)
+        offset = self._writer.append((ctypes.c_char * (stop - start)).from_address(start))
+        return array_at, (None, offset + array.ctypes.data - start, array.shape, array.dtype, array.strides)
 
     def _storage(self, storage: torch.UntypedStorage) -> _Later:
         key = storage.data_ptr(), storage.nbytes()
@@ -110,14 +116,16 @@ class _Packer:
         if type(obj) is list and _is_long(obj) and _stand_alone(obj):
             self.lists[id(obj)] = self._records(obj)
         elif isinstance(obj, list | tuple | dict):
+            samples = isinstance(obj, list) and len(obj) > _FEW  # which must keep their types, however long they are
             for child in obj.values() if isinstance(obj, dict) else obj:
-                self.store_lists(child, seen)
+                if not samples or isinstance(child, torch.utils.data.Dataset):
+                    self.store_lists(child, seen)
         elif all(getattr(type(obj), name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__")):
             if isinstance(obj, torch.utils.data.Dataset) or not (callable(obj) or hasattr(obj, "__setstate__")):
                 self.store_lists(getattr(obj, "__dict__", 0), seen)
 
     def _records(self, records: list[Any]) -> _Later:
-        block, offsets = io.BytesIO(), array("q", [0])
+        block, offsets = io.BytesIO(), integers("q", [0])
         pickler = _RecordPickler(block, self)
         for record in records:  # gathered first, because their tensors are written on the way
             pickler.dump(record)
@@ -125,6 +133,21 @@ class _Packer:
             offsets.append(block.tell())
         start = self._writer.append(block.getbuffer())
         return _Later(SharedList, None, self._writer.append(np.asarray(offsets) + start), len(records))
+
+
+def _reopened(array: Any) -> Any:
+    """A view of a file that is mapped for reading stays one: the page cache already shares it."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode == "r" and root.filename):
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _in_file, (root.filename, offset, array.shape, array.dtype, array.strides)
+
+
+def _in_file(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
 def _is_long(records: list[Any]) -> bool:

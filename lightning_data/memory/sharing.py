@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import random
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -38,14 +41,19 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         raise NotImplementedError(f"`share` needs Linux, and this is {sys.platform}. Call the factory directly.")
 
     def build() -> int:
-        fd = pack(factory(*args, **kwargs))
+        with torch.random.fork_rng(devices=[]):  # which rank builds is chance, so its draws must leave no trace
+            others = random.getstate(), np.random.get_state()
+            fd = pack(factory(*args, **kwargs))
+            random.setstate(others[0])
+            np.random.set_state(others[1])
         _release_heap()
         return fd
 
     node = current_node()
     if node.ranks == 1:
         return unpack(build())
-    call = _identity(partial(factory, *args, **kwargs))
+    caller = sys._getframe(1)  # `inspect.stack` would read every frame's source
+    call = f"{caller.f_code.co_qualname}:{caller.f_lineno}:{_identity(partial(factory, *args, **kwargs))}"
     node.calls[call] += 1
     doing = f"`share({getattr(factory, '__qualname__', type(factory).__name__)})`"
     fd = once_per_node(node, f"{call}/{node.calls[call]}", build, partial(describe_failure, node.rank, doing))
@@ -58,16 +66,26 @@ def _identity(value: Any, depth: int = 5) -> str:
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         return str(fingerprint(value))
+    if isinstance(value, Enum):
+        return str(value)
     name = getattr(value, "__qualname__", type(value).__qualname__)
     parts: list[Any] = []
     if isinstance(value, partial):
         parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, MethodType):
+        parts = [value.__self__]
     elif isinstance(value, FunctionType):
-        parts = [value.__code__.co_firstlineno, value.__defaults__, *(c.cell_contents for c in value.__closure__ or ())]
+        parts = [value.__code__.co_firstlineno, value.__defaults__]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # not yet bound
+                parts.append(cell.cell_contents)
     elif isinstance(value, Mapping):
         parts = [part for item in value.items() for part in item]
     elif isinstance(value, list | tuple):
         parts = list(value)
+    elif not isinstance(value, type | ModuleType) and not hasattr(type(value), "prepare_data"):
+        # A configuration, say. Modules and DataModules hold much that differs by rank and has no bearing on the data.
+        parts = [part for name, part in getattr(value, "__dict__", {}).items() if not name.startswith("_")]
     return f"{name}({','.join(_identity(part, depth - 1) for part in parts) if depth else ''})"
 
 

@@ -1,9 +1,12 @@
 """Tensors, arrays and lists whose contents lie in a segment."""
 
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableSequence
+from contextlib import suppress
 from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ import torch
 from numpy.lib.array_utils import byte_bounds
 
 from lightning_data.memory.segment import Segment, pristine_segment
+
+_RECENT = 32
 
 # Pickles inside a segment refer to it as None.
 _reading: ContextVar[Segment] = ContextVar("segment")
@@ -70,13 +75,15 @@ def reduce_view(obj: object) -> Any:
 class SharedList(MutableSequence[Any]):
     """A list of records, each decoded when read, so that reference counts dirty no pages.
 
-    The first change to the list turns it into a private one.
+    A recently read record whose fields have been set is kept, privately. A change to the list makes all of it private.
     """
 
-    def __init__(self, segment: Segment | None, table: int, length: int) -> None:
+    def __init__(self, segment: Segment | None, table: int, length: int, changed: dict[int, Any] | None = None) -> None:
         self._segment, self._table, self._length = segment or _reading.get(), table, length
         self._offsets = memoryview(self._segment)[table : table + 8 * (length + 1)].cast("q")
         self._private: list[Any] | None = None
+        self._changed = changed or {}
+        self._recent: OrderedDict[int, tuple[Any, list[Any]]] = OrderedDict()  # records, and their fields when read
 
     def __len__(self) -> int:
         return self._length if self._private is None else len(self._private)
@@ -87,7 +94,23 @@ class SharedList(MutableSequence[Any]):
         if isinstance(index, slice):
             return [self[i] for i in range(self._length)[index]]
         i = range(self._length)[index]
-        return loads(self._segment, self._offsets[i], self._offsets[i + 1])
+        if i in self._changed:
+            return self._changed[i]
+        if recent := self._recent.get(i):
+            return recent[0]
+        record = loads(self._segment, self._offsets[i], self._offsets[i + 1])
+        if (fields := _fields(record)) is not None:
+            self._recent[i] = record, fields
+            self._settle(_RECENT)
+        return record
+
+    def _settle(self, keep: int) -> None:
+        with suppress(KeyError):  # another thread was faster
+            while len(self._recent) > keep:
+                i, (record, before) = self._recent.popitem(last=False)
+                now = _fields(record) or []
+                if len(now) != len(before) or any(map(is_not, now, before)):
+                    self._changed[i] = record
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -131,7 +154,18 @@ class SharedList(MutableSequence[Any]):
         return list, (), None, iter(self)
 
     def reduce_for_process(self) -> Any:
-        return self.__reduce__() if self._private is not None else (SharedList, (self._segment, self._table, len(self)))
+        if self._private is not None:
+            return self.__reduce__()
+        self._settle(0)
+        return SharedList, (self._segment, self._table, len(self), self._changed)
+
+
+def _fields(record: Any) -> list[Any] | None:
+    """None for a record that cannot be changed."""
+    if isinstance(record, list):
+        return list(record)
+    fields = record if isinstance(record, dict) else getattr(record, "__dict__", None)
+    return None if fields is None else list(fields.values())
 
 
 ForkingPickler.register(SharedList, SharedList.reduce_for_process)

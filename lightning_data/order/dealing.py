@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_data.order.computed import Computed
 from lightning_data.order.layout import Layout, Step, Tail
-from lightning_data.order.tails import last_steps
+from lightning_data.order.tails import last_steps, step_over
 
 _CHUNK = 2**13  # indices computed at a time
 
@@ -25,11 +25,13 @@ def deal(order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int
 
 
 def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
-    """In how many steps this rank gets a batch."""
+    """In how many steps this rank gets a batch. An opening does not count."""
     full, rest = divmod(layout.usable(entries, tail), layout.span)
     if not rest:
         return full
-    return full + (tail is Tail.PAD or bool(range(rest)[layout.slice(layout.rank)]))
+    return full + (
+        tail is Tail.PAD or bool(full and layout.held_back(rest, tail)) or bool(range(rest)[layout.slice(layout.rank)])
+    )
 
 
 def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[Step]:
@@ -38,6 +40,7 @@ def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> I
     if stop == start:
         return
     last = start + (stop - start - 1) // span * span
+    last = max(last - layout.held_back(stop - last, tail) * span, start)
     mine = np.arange(*layout.slice(layout.rank).indices(span))
     stride = span * max(_CHUNK // width, 1)
     for first in range(start, last, stride):
@@ -56,8 +59,15 @@ def _deal_drawn(entries: Iterator[Any], layout: Layout, tail: Tail, start: int) 
     rest = islice(chain(head, entries), start, None)
     group, following = list(islice(rest, span)), list(islice(rest, span))
     while layout.usable(len(following), tail):
+        if layout.held_back(len(following), tail):
+            group, following = group + following, []
+            break
         start += span
-        yield layout.step(group[mine], start)
+        yield (
+            step_over(group, layout, start)
+            if layout.divisible and tail is not Tail.PAD
+            else layout.step(group[mine], start)
+        )
         group, following = following, list(islice(rest, span))
     usable = layout.usable(len(group), tail)
     if usable:

@@ -11,8 +11,7 @@ class Tail(Enum):
 
     PAD = auto()  # repeat the order's first entries, as torch's DistributedSampler does
     RAGGED = auto()  # leave the batches unequal
-    PROBING = auto()  # as RAGGED, but open a pass of a single step with equal batches, to see what the step does
-    ALIGNED = auto()  # cut it into steps of equal batches, in which ranks without samples replay another's
+    LEVEL = auto()  # as RAGGED, but cut so that ranks take the same number of steps, the first with equal batches
 
 
 class Step(NamedTuple):
@@ -26,7 +25,7 @@ class Step(NamedTuple):
     dropped: int = 0  # entries that `drop_last` cuts off after it
     uneven: bool = False  # some rank has less to do in it than another
     replay: bool = False  # the batch is another rank's, and must not count
-    parts: Sequence[Sequence[Any]] = ()  # every rank's entries, if they are unequal and can be cut again
+    parts: Sequence[Sequence[Any]] = ()  # every rank's entries up to `end`, if it is uneven and can be cut again
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,10 @@ class Layout:
         """How many entries this rank gets when ranks take every n-th."""
         usable = self.usable(entries, tail)
         return -(-usable // self.replicas) if tail is Tail.PAD else len(range(self.rank, usable, self.replicas))
+
+    def held_back(self, rest: int, tail: Tail) -> int:
+        """Full steps that are cut together with a final ``rest`` of entries, to give each rank a last batch."""
+        return int(tail is Tail.LEVEL and 0 < rest < self.replicas and self.width > 1 and not self.blocks)
 
     def samples(self, part: Sequence[Any]) -> int:
         if self.batching:

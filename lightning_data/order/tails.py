@@ -1,7 +1,7 @@
 """The last step of a pass, where the entries may not go round."""
 
-from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle, groupby, islice
 from typing import Any
 
 from lightning_data.order.layout import Layout, Step, Tail
@@ -18,21 +18,33 @@ def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, s
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
         part = (group + spare[:missing])[layout.slice(layout.rank)]
         steps.append(layout.step(part, end, repeats=layout.samples(part[len(own) :])))
+    elif len(group) > layout.span:  # ranks without an entry of the last step keep one back from the step before
+        own = group[layout.slice(layout.rank)]
+        steps += [
+            step_over(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),
+            layout.step(own[-1:], end),
+        ]
     else:
-        each, odd = divmod(len(group), layout.replicas)
-        if tail is Tail.PROBING and not start and odd and each > 2 and not layout.blocks:
-            start = max(each - 2, 2) * layout.replicas  # batches of one trip users' `squeeze()`
-            steps.append(layout.step(group[:start][layout.slice(layout.rank)], start))
-            group = group[start:]
-        parts = [group[layout.slice(rank)] for rank in range(layout.replicas)]
-        if len({layout.samples(part) if layout.divisible else len(part) for part in parts}) == 1:
-            steps.append(layout.step(parts[layout.rank], end))
-        elif tail is Tail.ALIGNED:
-            steps.extend(align(parts, layout, end))
-        else:
-            steps.append(layout.step(parts[layout.rank], end, uneven=True, parts=parts))
+        if opening := opening_size(len(group), layout, tail) * (not start) * layout.replicas:
+            steps.append(layout.step(group[:opening][layout.slice(layout.rank)], end))
+        steps.append(step_over(group[opening:], layout, end))
     steps[-1] = steps[-1]._replace(last=True, dropped=dropped)
     return steps
+
+
+def opening_size(entries: int, layout: Layout, tail: Tail) -> int:
+    """A pass of one uneven step opens with equal batches of this size, which show whether the step communicates."""
+    each, odd = divmod(entries, layout.replicas)
+    if tail is not Tail.LEVEL or not odd or entries > layout.span or layout.blocks or not layout.batching:
+        return 0
+    return max(each - 2, min(each, 2))  # batches of one trip users' `squeeze()`
+
+
+def step_over(group: list[Any], layout: Layout, end: int) -> Step:
+    parts = [group[layout.slice(rank)] for rank in range(layout.replicas)]
+    if len({layout.samples(part) if layout.divisible else len(part) for part in parts}) == 1:
+        return layout.step(parts[layout.rank], end)
+    return layout.step(parts[layout.rank], end, uneven=True, parts=parts)
 
 
 def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
@@ -43,8 +55,18 @@ def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
         done = size
 
 
+def cut_again(steps: Iterable[Step], layout: Layout, cut: Callable[[Parts, Layout, int], list[Step]]) -> Iterator[Step]:
+    """Replaces each uneven step, and what else was cut from its entries."""
+    for _, alike in groupby(steps, key=lambda step: step.end):
+        old = list(alike)
+        first = next((i for i, step in enumerate(old) if step.parts), None)
+        new = old if first is None else old[:first] + cut(old[first].parts, layout, old[first].end)
+        yield from new[:-1]
+        yield new[-1]._replace(last=old[-1].last, dropped=old[-1].dropped)
+
+
 def align(parts: Parts, layout: Layout, end: int) -> list[Step]:
-    """Steps with equal batches on all ranks, in which each sample counts once."""
+    """Steps with equal batches on all ranks, in which each sample counts once: ranks without any replay another's."""
     if layout.divisible:
         parts = [part[0] if part else [] for part in parts]
     sizes = [len(part) for part in parts]
@@ -53,13 +75,19 @@ def align(parts: Parts, layout: Layout, end: int) -> list[Step]:
     for cut in equal_cuts(sizes):
         replay = sizes[layout.rank] < cut.stop
         piece = (longest if replay else parts[layout.rank])[cut]
-        step = layout.step([piece] if layout.divisible else piece, end, uneven=min(sizes) < cut.stop, replay=replay)
-        steps.append(step._replace(last=cut.stop == len(longest)))
+        steps.append(
+            layout.step([piece] if layout.divisible else piece, end, uneven=min(sizes) < cut.stop, replay=replay)
+        )
     return steps
 
 
 def fill(parts: Parts, layout: Layout, end: int) -> list[Step]:
-    """One step in which short parts are filled up with repeats."""
+    """Steps in which short parts are filled up with repeats."""
     own, longest = parts[layout.rank], max(parts, key=len)
-    padding = list(islice(cycle(longest), len(longest) - len(own)))
-    return [layout.step([*own, *padding], end, repeats=layout.samples(padding), last=True)]
+    full = [*own, *islice(cycle(longest), len(longest) - len(own))]
+    return [
+        layout.step(
+            full[at : at + layout.width], end, repeats=layout.samples(full[max(at, len(own)) : at + layout.width])
+        )
+        for at in range(0, len(full), layout.width)
+    ]

@@ -2,16 +2,21 @@
 
 import ast
 import io
+import pickle
 import sys
 import tokenize
 from collections import ChainMap
-from functools import cache, reduce
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import torch.multiprocessing  # registers the reducers that share tensors
+
+# How cloudpickle recognises a class that it has sent or received by value. It offers no public way to ask.
+_BY_CLASS = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+_BY_TRACKER = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -37,7 +42,43 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return buffer.getvalue()
 
 
-class CopyingPickler(Pickler):
+class ReturningPickler(Pickler):
+    """For a process that runs the same program, such as a worker's rank, where a class must arrive as itself."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.latest = obj
+        if not isinstance(obj, type | FunctionType):
+            return NotImplemented
+        if _has_name(obj):
+            return NotImplemented
+        if isinstance(obj, type) and obj.__module__ != "builtins":
+            return _known_class, _class_ticket(obj)
+        return super().reducer_override(obj)
+
+
+@cache
+def _class_ticket(kind: type) -> tuple[str, int, str, bytes]:
+    data = _ByValue.dumps(kind)
+    return _BY_CLASS.get(kind, ""), id(kind), kind.__qualname__, data
+
+
+@cache
+def _known_class(tracker: str, address: int, name: str, data: bytes) -> type:
+    """The class that the sender got from here, by pickle or by fork. Unpickling it again would rewrite its methods."""
+    known: type | None = _BY_TRACKER.get(tracker)
+    todo: list[type] = [object]
+    while known is None and todo:
+        kind = todo.pop()
+        known = kind if id(kind) == address and kind.__qualname__ == name else None
+        todo += type.__subclasses__(kind)
+    return known or pickle.loads(data)
+
+
+class _ByValue(Pickler):
+    dispatch_table = cloudpickle.Pickler.dispatch_table
+
+
+class CopyingPickler(ReturningPickler):
     """For data with many readers, or one that comes after the sender has gone: a shared handle serves neither."""
 
     dispatch_table = cloudpickle.Pickler.dispatch_table
@@ -64,9 +105,14 @@ def _comes_with_script(obj: type | FunctionType) -> bool:
     path, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
     if path is None or (spec is not None and spec.name.rpartition(".")[2] == "__main__"):
         return False  # multiprocessing does not import these again
-    names = obj.__qualname__.split(".")
-    found: Any = reduce(lambda owner, name: getattr(owner, name, None), names, main)  # type: ignore[arg-type,return-value]
-    return found is obj and names[0] not in _guarded_names(path)
+    return _has_name(obj) and obj.__qualname__.partition(".")[0] not in _guarded_names(path)
+
+
+def _has_name(obj: type | FunctionType) -> bool:
+    found: Any = sys.modules.get(obj.__module__)
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is obj
 
 
 @cache

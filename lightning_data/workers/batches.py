@@ -57,6 +57,7 @@ class Plan:
             "worker_init_fn": loader.worker_init_fn and self.wrap_init(loader.worker_init_fn),
             "listeners": self.listeners,
             "epoch": self.epoch,
+            "fast": self.options.fast_paths,
         }
 
     def context(self, loader: DataLoader[Any]) -> Any:
@@ -128,7 +129,7 @@ class Batches(LoaderIterator):
         stop_workers(self._inner)
         loader, plan = self._parts, self._plan
         fields = plan.job_fields(loader)
-        if loader.num_workers and plan.options.fast_paths and sys.platform == "linux":
+        if loader.num_workers and sys.platform == "linux":
             fields["receiver"], self._receiver = open_receiver()
         job, arguments = self._job(fields)
         if loader.num_workers:

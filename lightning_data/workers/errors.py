@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from lightning_data.ranks.pickling import Pickler
+from lightning_data.ranks.pickling import ReturningPickler
 
 
 def name_samples(indices: Any) -> str:
@@ -50,7 +50,7 @@ def _load(data: bytes) -> BaseException:
 
 def _round_trip(form: object, text: str) -> bytes | None:
     try:
-        data = Pickler.dumps(form)
+        data = ReturningPickler.dumps(form)
         error = _load(data)
         return data if not isinstance(form, BaseException) or (str(error) == text and error.__notes__) else None
     except Exception:  # whatever the user's class does, a plainer form is left to try

@@ -46,6 +46,7 @@ class Job:
     listeners: Sequence[Any]  # the parts of the dataset that have `set_epoch`
     epoch: int
     receiver: str | None = None  # where batches go, if not by torch's transport
+    fast: bool = True
     pid: int = field(default_factory=os.getpid)
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
     sender: Sender | None = None
@@ -55,7 +56,7 @@ class Job:
         if os.getpid() != self.pid:
             self.worker = worker
             threading.Thread(target=_end_with_rank, daemon=True).start()
-            self.sender = Sender(self.receiver) if self.receiver else None
+            self.sender = Sender(self.receiver, self.fast) if self.receiver else None
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
 

@@ -8,14 +8,15 @@ import io
 import pickle
 import secrets
 import weakref
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map  # documented, but not exported
 
-from lightning_data.memory.views import bytes_of, geometry, is_plain, tensor_over
-from lightning_data.ranks.pickling import Pickler
+from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
+from lightning_data.ranks.pickling import ReturningPickler
 from lightning_data.workers.slabs import Address, Receiver, Slab, Supply
 
 _LARGE = 2**17  # bytes from which data is used where it lies instead of being copied out
@@ -42,13 +43,16 @@ class Lost:
 
 
 class Sender:
-    """Lives in a worker process, where it makes the default collate function stack straight into slabs."""
+    """Lives in a worker process, where it makes the default collate function stack straight into slabs.
 
-    def __init__(self, receiver: str) -> None:
-        self._receiver = receiver
+    If not ``fast``, it pickles as torch does, and only keeps long messages out of the pipe.
+    """
+
+    def __init__(self, receiver: str, fast: bool) -> None:
+        self._receiver, self._fast = receiver, fast
         self._supply = Supply()
         self._stacked: dict[int, Slab] = {}  # by address, since the last batch was sent
-        if torch_stacks():
+        if fast and torch_stacks():
             default_collate_fn_map[torch.Tensor] = self._stack
 
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
@@ -65,7 +69,7 @@ class Sender:
 
     def pack(self, batch: object) -> object:
         file, buffers = io.BytesIO(), list[memoryview]()
-        _BatchPickler(file, buffers).dump(batch)
+        (_BatchPickler(file, buffers) if self._fast else ForkingPickler(file)).dump(batch)
         places: list[tuple[int, int, int]] = []  # for each buffer: slab, offset and size
         slabs: list[Slab] = []
         copied, size = [], 0
@@ -110,7 +114,7 @@ def _unpack(name: str, worker: str, addresses: list[Address], retired: list[int]
     return pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
 
 
-class _BatchPickler(Pickler):
+class _BatchPickler(ReturningPickler):
     def __init__(self, file: io.BytesIO, large: list[memoryview]) -> None:
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
@@ -132,6 +136,10 @@ class _BatchPickler(Pickler):
             return tensor_over, (self._once(storage), *geometry(obj))
         if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":  # of any other kind of tensor
             return _same, (self._once(obj),)
+        if type(obj) is np.ndarray and not obj.flags.writeable:  # torch's transport gives a writable copy
+            return obj.copy("K").__reduce_ex__(5)
+        if isinstance(obj, SharedList):
+            return obj.__reduce__()
         return super().reducer_override(obj)
 
     def _once(self, storage: torch.UntypedStorage) -> "_Storage":

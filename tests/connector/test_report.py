@@ -24,7 +24,7 @@ def test_the_report_covers_each_stage_and_reaches_the_launcher_and_the_logger():
     (logged,) = csv.DictReader(Path("logs/version_0/metrics.csv").read_text().splitlines())
     run.test(Validating(), DataLoader(Ids(2)), verbose=False)
     rows = json.loads(json.dumps(run.data_report()))
-    assert [(row["stage"], row["loader"], row["split"], row["samples"], row["repeated"]) for row in rows] == [
+    assert [(row["stage"], row["loader"], row["reason"], row["samples"], row["repeated"]) for row in rows] == [
         ("train", 0, "by samples", 8, 1),
         ("val", 0, "by samples", 5, 0),
         ("val", 1, "by shard()", 3, 0),

@@ -56,7 +56,7 @@ class MaskedModel(TextModel):
 
 @pytest.mark.parametrize("build", [grouped, grouped_by_own_generator])
 def test_length_groups_train_and_resume(build):
-    assert promises.assert_trains_and_resumes(build, TextModel, padding=1)["split"] == "by samples"
+    assert promises.assert_trains_and_resumes(build, TextModel, padding=1)["split"] == "samples"
 
 
 def test_length_groups_evaluate():
@@ -65,7 +65,7 @@ def test_length_groups_evaluate():
 
 def test_a_distributed_sampler_is_not_split_again():
     build = partial(grouped, DistributedLengthGroupedSampler)
-    assert promises.assert_trains_and_resumes(build, TextModel, padding=1)["split"] == "splits itself"
+    assert promises.assert_trains_and_resumes(build, TextModel, padding=1)["split"] == "own"
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -291,7 +291,7 @@ def test_a_loaders_own_state_spares_the_reads():
         (shuffled(40), shuffled(50), 2, "dataset length was 40 and is now 50"),
         (shuffled(40), DataLoader(Ids(40), 2), 2, "sampler was RandomSampler and is now SequentialSampler"),
         (shuffled(40), [shuffled(40)] * 2, 2, "loaders was 1 and is now 2"),
-        (DataLoader(Subset(Ids(99), range(40))), DataLoader(Subset(Ids(99), range(1, 41))), 2, "Subset indices"),
+        (DataLoader(Subset(Ids(99), range(40))), DataLoader(Subset(Ids(99), range(1, 41))), 2, "subset indices"),
         (DataLoader(Ids(40), sampler=range(40)), DataLoader(Ids(40), sampler=range(39, -1, -1)), 2, "began with"),
         (DataLoader(shard(Stream(40))), DataLoader(shard(Stream(40))), 3, "ranks was 2 and is now 3"),
     ],

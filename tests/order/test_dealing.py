@@ -9,12 +9,15 @@ from hypothesis import strategies as st
 from lightning_data.order.computed import Computed
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.layout import Layout, Tail
+from lightning_data.order.tails import align, cut_again, fill, opening_size
 
 sizes, ranks, widths = st.integers(0, 80), st.integers(1, 6), st.integers(1, 7)
 
 
-def all_ranks(order, replicas, tail, start=0, **layout):
-    return [list(deal(order, Layout(rank, replicas, **layout), tail, start)) for rank in range(replicas)]
+def all_ranks(order, replicas, tail, start=0, cut=None, **layout):
+    layouts = [Layout(rank, replicas, **layout) for rank in range(replicas)]
+    dealt = [deal(order, each, tail, start) for each in layouts]
+    return [list(cut_again(steps, each, cut) if cut else steps) for steps, each in zip(dealt, layouts, strict=True)]
 
 
 def counted(dealt):
@@ -23,7 +26,7 @@ def counted(dealt):
 
 @given(sizes, ranks, widths, st.sampled_from(Tail), st.booleans(), st.booleans(), st.integers(0, 30))
 def test_computed_and_drawn_orders_are_dealt_alike(size, replicas, width, tail, drop_last, blocks, start):
-    order, layout = Computed(size, size, key=1), {"width": width, "drop_last": drop_last, "blocks": blocks}
+    order, layout = Computed(size, size, key=1), {"width": width, "drop_last": drop_last, "blocks": blocks or drop_last}
 
     def plain(source):
         dealt = all_ranks(source, replicas, tail, start, **layout)
@@ -51,29 +54,40 @@ def test_full_steps_hold_the_samples_of_one_device(size, replicas, width, drop_l
         assert sorted(alone[number].indices) == sorted(i for steps in dealt for i in steps[number].indices)
 
 
-@given(sizes, ranks, widths, st.sampled_from([Tail.RAGGED, Tail.PROBING, Tail.ALIGNED]), st.booleans())
-def test_evaluation_counts_each_sample_once(size, replicas, width, tail, blocks):
-    dealt = all_ranks(range(size), replicas, tail, width=width, blocks=blocks)
-    assert sorted(counted(dealt)) == list(range(size))
-    if tail is Tail.ALIGNED:
+@given(
+    sizes,
+    ranks,
+    widths,
+    st.sampled_from([Tail.RAGGED, Tail.LEVEL]),
+    st.booleans(),
+    st.sampled_from([None, align, fill]),
+)
+def test_evaluation_counts_each_sample_once(size, replicas, width, tail, blocks, cut):
+    dealt = all_ranks(range(size), replicas, tail, cut=cut, width=width, blocks=blocks)
+    repeats = sum(step.repeats for steps in dealt for step in steps)
+    assert set(counted(dealt)) == set(range(size)) and len(counted(dealt)) == size + repeats
+    assert all(step.samples <= width for steps in dealt for step in steps) and (cut is fill or not repeats)
+    if cut:
         assert len({tuple(step.samples for step in steps) for steps in dealt}) == 1
 
 
 @given(st.lists(st.integers(1, 5), max_size=9), ranks)
-def test_whole_batches_are_aligned_in_the_last_step(lengths, replicas):
+def test_whole_batches_are_aligned_in_every_step(lengths, replicas):
     ids = iter(range(100))
     batches = [list(islice(ids, length)) for length in lengths]
-    dealt = all_ranks(batches, replicas, Tail.ALIGNED, batching=False, divisible=True)
+    dealt = all_ranks(batches, replicas, Tail.LEVEL, cut=align, batching=False, divisible=True)
     assert sorted(counted(dealt)) == list(range(sum(lengths)))
-    assert len({len(steps) for steps in dealt}) == 1
-    assert len({steps[-1].samples for steps in dealt if steps}) <= 1
+    assert len({tuple(step.samples for step in steps) for steps in dealt}) == 1
 
 
-@given(sizes, ranks, widths, st.sampled_from([Tail.PAD, Tail.RAGGED]), st.booleans(), st.booleans())
+@given(sizes, ranks, widths, st.sampled_from(Tail), st.booleans(), st.booleans())
 def test_length_is_the_number_of_batches(size, replicas, width, tail, drop_last, blocks):
     for rank in range(replicas):
-        layout = Layout(rank, replicas, width, drop_last=drop_last, blocks=blocks)
-        assert count_steps(size, layout, tail) == sum(bool(step.samples) for step in deal(range(size), layout, tail))
+        layout = Layout(rank, replicas, width, drop_last=drop_last, blocks=blocks or drop_last)
+        if not opening_size(size, layout, tail):
+            assert count_steps(size, layout, tail) == sum(
+                bool(step.samples) for step in deal(range(size), layout, tail)
+            )
 
 
 @given(sizes, ranks, widths, ranks, widths, st.integers(0, 5))
