@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -102,10 +102,16 @@ class EvaluationLoopMixin(PassingMixin):
             step(*args, **kwargs)
             return
         results, model = self._results, self.trainer.strategy.model
-        replay = self._turns.current is not None and self._turns.current.replay
+        turn = self._turns.current
+        replay = turn is not None and turn.replay
+        parts = turn.step.parts if turn and turn.step else ()
         results.stepping, results.muted = True, replay
         try:
-            with metrics.unchanged(metrics.metrics_of(self.trainer)) if replay else nullcontext():
+            with ExitStack() as stack:
+                if replay:
+                    stack.enter_context(metrics.unchanged(metrics.metrics_of(self.trainer)))
+                elif turn and parts and all(parts):  # for a step that gathers only now, when batches are unequal
+                    stack.enter_context(padding_gathers(self.trainer, self._combined_loader.feeds[turn.loader].context))
                 step(*args, **kwargs)
         finally:
             results.stepping = results.muted = False

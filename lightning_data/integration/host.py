@@ -2,7 +2,6 @@
 
 import secrets
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -50,16 +49,15 @@ def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:
     return kwargs.get("rank", strategy.global_rank), kwargs.get("num_replicas", size)
 
 
-_launches: dict[str, tuple[int, int]] = {}  # for each method, the seed and the generator's state when last called
+_last_fit: list[int] = []  # the seed and a digest of the generator's state when it began
 
 
-def _note_launch(method: str) -> None:
+def _note_fit() -> None:
     """Seeds are read and never drawn, so a second Trainer repeats the first one's draws. Stock's would go on."""
-    seed, state = now = torch.initial_seed(), fingerprint(torch.get_rng_state())
-    before, _launches[method] = _launches.get(method), now
-    if before is not None and before[0] == seed and before[1] != state:
+    before, _last_fit[:] = list(_last_fit), (torch.initial_seed(), fingerprint(torch.get_rng_state()))
+    if before and before[0] == _last_fit[0] and before != _last_fit:
         warnings.warn(
-            f"This `{method}` has the seed of the one before it, so its loaders shuffle and augment in the same way."
+            "This `fit` has the seed of the one before it, so its loaders shuffle and augment in the same way."
             " For new draws in each round, call `seed_everything(...)` with a new number before it.",
             stacklevel=1,
         )
@@ -68,18 +66,17 @@ def _note_launch(method: str) -> None:
 class Host:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._calls: Counter[str] = Counter()
         self._repeat = 0
         self._launch_seed: int | None = None
         self._reset_seed: int | None = None
         self.processing = True
 
     def before_launch(self, method: str, resuming: bool) -> None:
-        self._repeat = 0 if method == "fit" else self._calls[method]
-        self._calls[method] += 1
-        self._launch_seed = torch.initial_seed()
-        if method in ("fit", "predict") and self._calls[method] == 1 and not resuming:
-            _note_launch(method)
+        # Test-time augmentation calls these again for new draws. Before the launch, a draw is the same on any devices.
+        self._repeat = int(torch.randint(2**31, (), device="cpu")) if method in ("test", "predict") else 0
+        first, self._launch_seed = self._launch_seed is None, torch.initial_seed()
+        if method == "fit" and first and not resuming:
+            _note_fit()
 
     def open(self) -> Run:
         """Once the ranks exist. What it sets up ends with the run's scope."""
@@ -89,9 +86,8 @@ class Host:
         run.scope.callback(ranks.close)
         run.scope.callback(run.release)
         run.scope.enter_context(ranks.watching())
-        run.repeat = self._repeat
         run.local_ranks = max(ranks.size // max(trainer.num_nodes, 1), 1)
-        job = ranks.broadcast(secrets.token_hex(8))
+        job, run.repeat = ranks.broadcast((secrets.token_hex(8), self._repeat))
         run.scope.enter_context(on_node(Node(f"{job}/{trainer.node_rank}", run.local_ranks, ranks.rank)))
         timeout = getattr(trainer.strategy, "_timeout", None)
         run.scope.enter_context(watching_waits(run.all_feeds, timeout and timeout.total_seconds()))

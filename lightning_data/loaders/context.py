@@ -58,7 +58,7 @@ class Context:
     overfit: bool = False
     epoch: int = 0
     salt: str = ""  # tells this loader's seeds from another's
-    repeat: int = 0  # earlier calls of the same kind: predicting again gives new augmentation
+    repeat: int = 0  # differs between calls of `test` or `predict`, which so get new augmentation
     shared_seed: int = 0
     own_seed: int = 0
     tally: Tally = field(default_factory=Tally)

@@ -18,14 +18,17 @@ def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, s
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
         part = (group + spare[:missing])[layout.slice(layout.rank)]
         steps.append(layout.step(part, end, repeats=layout.samples(part[len(own) :])))
-    elif len(group) > layout.span:  # ranks without an entry of the last step keep one back from the step before
+    elif (
+        start and len(group) > layout.span
+    ):  # ranks without an entry of the last step keep one back from the step before
         own = group[layout.slice(layout.rank)]
         steps += [
             step_over(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),
             layout.step(own[-1:], end),
         ]
     else:
-        if opening := opening_size(len(group), layout, tail) * (not start) * layout.replicas:
+        size = layout.width - 1 if len(group) > layout.span else opening_size(len(group), layout, tail)
+        if opening := size * (not start) * layout.replicas:
             steps.append(layout.step(group[:opening][layout.slice(layout.rank)], end))
         steps.append(step_over(group[opening:], layout, end))
     steps[-1] = steps[-1]._replace(last=True, dropped=dropped)

@@ -194,3 +194,24 @@ def test_a_dataset_of_batches_works_with_a_warning():
 def test_ranks_with_different_numbers_of_loaders_are_stopped():
     with pytest.raises(Exception, match="different numbers of loaders"):
         trainer().fit(Recorder(), lambda: [DataLoader(Ids(4))] * (1 + torch.distributed.get_rank()))
+
+
+def test_a_hook_runs_again_if_what_it_reads_has_changed_or_another_hook_calls_it():
+    class Normalises(pl.LightningDataModule):
+        def setup(self, stage):
+            self.data = [1, 2]
+            self.data = [i + len(self.train_dataloader()) for i in self.data]
+
+        def train_dataloader(self):
+            return self.load()
+
+        def load(self):
+            return DataLoader(self.data)
+
+        def val_dataloader(self):
+            loader = self.train_dataloader()
+            loader.collate_fn = lambda ids: -torch.tensor(ids)
+            return loader
+
+    trainer(1, max_epochs=2).fit(Validating(), Normalises())
+    assert seen() == [3, 4, -3, -4] * 2

@@ -3,10 +3,11 @@ import json
 import time
 from pathlib import Path
 
+import pytest
 from pytorch_lightning.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_data import shard
+from lightning_data import CombinedLoader, shard
 from lightning_data.ranks.distributed import DistributedRanks
 from tests.kit import Ids, Recorder, Stream, Validating, note, notes, trainer
 
@@ -57,3 +58,12 @@ def test_what_ranks_exchange_grows_with_neither_steps_nor_dataset(monkeypatch):
         trainer(limit_train_batches=steps).fit(model, loaders)
         totals.append((len(notes("calls", rank=0)), sum(record["size"] for record in notes("calls", rank=0))))
     assert totals[0][0] == totals[1][0] and totals[1][1] < 1.1 * totals[0][1]
+
+
+@pytest.mark.parametrize(("mode", "counts"), [("min_size", [(0, 12), (0, 0)]), ("max_size_cycle", [(0, 0), (12, 0)])])
+def test_what_combining_repeats_and_drops_is_counted(mode, counts):
+    run, model = trainer(), Recorder()
+    model.ids = lambda batch: batch["long"]
+    run.fit(model, CombinedLoader({"long": DataLoader(Ids(16), 2), "short": DataLoader(Ids(4), 2)}, mode))
+    assert [(row["repeated"], row["dropped"]) for row in run.data_report()] == counts
+    assert [(row["name"], row["ranks"]) for row in run.data_report()][1] == ("train_dataloader['short']", [0, 1])

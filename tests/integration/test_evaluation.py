@@ -118,7 +118,7 @@ def test_a_quiet_step_sees_each_sample_once(make):
     assert not warned("replay") and not warned("devices=1")
 
 
-@pytest.mark.parametrize("name", ["ragged", "one step", "drop_last", "stream"])
+@pytest.mark.parametrize("name", LOADERS)
 def test_a_step_that_communicates_gets_equal_shapes_and_one_warning(name):
     assert_as_on_one_device(Gathers, LOADERS[name], 3)
     assert len({tuple(map(len, batches(rank=rank))) for rank in range(3)}) == 1
@@ -190,3 +190,49 @@ def test_ranks_with_their_own_data_of_any_length():
 
     trainer(use_distributed_sampler=False).validate(Scores(), own, verbose=False)
     assert [result["mean"] for result in notes("run result")] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("samples", "sizes"),
+    [(25, [[4, 4, 1], [4, 3, 1], [4, 3, 1]]), (13, [[3, 2], [3, 1], [3, 1]]), (20, [[4, 3], [4, 3], [4, 2]])],
+)
+def test_ranks_take_equal_numbers_of_steps_where_the_data_allows(samples, sizes):
+    class OnLastBatch(Recorder):
+        def test_step(self, batch, batch_idx):
+            super().test_step(batch, batch_idx)
+            if batch_idx == self.trainer.num_test_batches[0] - 1:
+                self.all_gather(batch)
+
+    trainer(3).test(OnLastBatch(), DataLoader(Ids(samples), 4), verbose=False)
+    assert_once(seen(), range(samples))
+    assert [list(map(len, batches(rank=rank))) for rank in range(3)] == sizes
+
+
+def test_a_batch_samplers_batches_stay_whole_for_a_quiet_step():
+    trainer().test(Recorder(), DataLoader(Ids(13), batch_sampler=Buckets.groups), verbose=False)
+    assert sorted(batches()) == Buckets.groups
+
+
+def test_metrics_in_plain_containers_leave_replays_out():
+    class Nested(Recorder):
+        def setup(self, stage):
+            self.held = {"test": {"mean": torchmetrics.MeanMetric()}}
+
+        def test_step(self, batch, batch_idx):
+            self.held["test"]["mean"].update(batch.float())
+            self.all_gather(batch)
+
+        def on_test_end(self):
+            note("mean", value=self.held["test"]["mean"].compute().item())
+
+    trainer().test(Nested(), DataLoader(Ids(9), 2), verbose=False)
+    assert notes("mean") == [{"value": 4}] * 2
+
+
+def test_a_loop_of_the_users_over_the_trainers_loader_has_equal_batches():
+    class Loops(Recorder):
+        def on_test_end(self):
+            note("own", ids=[i for batch in self.trainer.test_dataloaders for i in batch.tolist()])
+
+    trainer().test(Loops(), DataLoader(Ids(5)), verbose=False)
+    assert sorted(batches("own")) == [[0, 2, 4], [1, 3, 0]]

@@ -325,3 +325,38 @@ def test_a_stream_that_reads_differently_is_reported():
     path = first_steps(DataLoader(Stream(20)), ranks=1)
     trainer(1).fit(Recorder(), DataLoader(Stream(5, 20)), ckpt_path=path)
     assert len(warned("does not begin with the batch")) == 1
+
+
+def test_what_the_modules_hooks_do_to_its_state_happens_once_and_epoch_sums_are_whole():
+    class Averages(Noisy):
+        def __init__(self, tag):
+            super().__init__(tag)
+            self.register_buffer("average", torch.zeros(8))
+            self.register_buffer("temperature", torch.ones(()))
+
+        def on_train_epoch_start(self):
+            self.temperature *= 0.5
+
+        def training_step(self, batch, batch_idx):
+            self.log("ids", batch.float().mean(), on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *_):
+            self.average.lerp_(self.weight.detach(), 0.5)
+
+        def on_train_epoch_end(self):
+            note(f"{self.tag} end", mean=self.trainer.callback_metrics["ids"].item())
+
+    whole = Averages("whole")
+    trainer(1, callbacks=[save_every(1)]).fit(whole, shuffled(6))
+    for step in (1, 2, 3):
+        rest = Averages(f"from {step}")
+        trainer(1).fit(rest, shuffled(6), ckpt_path=f"ckpt/{step}.ckpt")
+        torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        assert notes(f"from {step} end") == notes("whole end")
+
+
+def test_drop_last_that_leaves_nothing_on_another_shape_still_validates():
+    path = first_steps(DataLoader(Ids(30), 4, drop_last=True), steps=2)
+    trainer(2).fit(Validating(), DataLoader(Ids(30), 8, drop_last=True), DataLoader(Ids(2)), ckpt_path=path)
+    assert {record["stage"] for record in notes("run")} == {"val"}

@@ -18,7 +18,20 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from tests.kit import Augmented, Buckets, Ids, Recorder, assert_once, batches, note, notes, seen, trainer, warned
+from tests.kit import (
+    Augmented,
+    Buckets,
+    Ids,
+    Recorder,
+    Validating,
+    assert_once,
+    batches,
+    note,
+    notes,
+    seen,
+    trainer,
+    warned,
+)
 
 
 class OwnSeeds(Recorder):
@@ -214,8 +227,24 @@ def test_loading_leaves_the_models_random_state_alone():
 
 
 def test_predicting_again_gives_new_augmentation():
-    run, loader = trainer(1), DataLoader(Augmented(4), 4)
-    assert not torch.equal(run.predict(Recorder(), loader)[0], run.predict(Recorder(), loader)[0])
+    def predict():
+        return trainer(1).predict(Recorder(), DataLoader(Augmented(4), 4))[0].tolist()
+
+    first, second = predict(), predict()
+    torch.manual_seed(0)
+    assert predict() == first != second
+
+
+def test_a_second_fit_on_the_same_seed_says_that_it_repeats_the_draws():
+    trainer(1).fit(Recorder(), DataLoader(Ids(2)))
+    torch.rand(1)
+    with pytest.warns(UserWarning, match="shuffle and augment in the same way"):
+        trainer(1).fit(Recorder(), DataLoader(Ids(2)))
+
+
+def test_validation_has_the_same_augmentation_in_every_epoch():
+    trainer(1, max_epochs=2).fit(Validating(), DataLoader(Ids(1)), DataLoader(Augmented(2)))
+    assert seen(stage="val", epoch=0) == seen(stage="val", epoch=1)
 
 
 class ByEpoch(Ids):

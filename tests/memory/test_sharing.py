@@ -165,3 +165,31 @@ def test_bad_input_says_what_to_type():
         share(Ids(3))
     with pytest.raises(TypeError, match=r"`lock`.*outside the factory"):
         share(lambda: {"lock": threading.Lock()})
+
+
+def test_changed_records_and_windows_and_files_stay_what_they_are():
+    np.save("table.npy", np.arange(9000))
+    window = np.lib.stride_tricks.sliding_window_view
+    rows, windows, part = share(
+        lambda: (
+            [{"id": i} for i in range(2000)],
+            window(np.arange(500), 100),
+            np.load("table.npy", mmap_mode="r")[5::2],
+        )
+    )
+    for row in rows:
+        row["id"] *= 2
+    assert [row["id"] for row in rows] == list(range(0, 4000, 2))
+    assert windows.strides == (8, 8) and windows[3, 4] == 7
+    assert part[1] == 7 and part.base.filename.endswith("table.npy")
+
+
+def test_the_factorys_draws_leave_no_trace_and_configurations_tell_calls_apart():
+    def loader():
+        data = share(lambda config: torch.rand(3) + config.name, Record(get_rank(), None))
+        note("draws", value=float(torch.rand(())), first=int(data[0]))
+        return DataLoader(Ids(2))
+
+    trainer().fit(Recorder(), loader)
+    assert len({record["value"] for record in notes("draws")}) == 1
+    assert sorted(record["first"] for record in notes("draws")) == [0, 1]

@@ -177,3 +177,14 @@ def test_batches_pass_through_torchs_pinning(workers, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
     batches = ours(DataLoader(Images(4), 2, num_workers=workers, pin_memory=True))
     assert [batch[0][:, 0].tolist() for batch in batches] == [[0, -1], [-2, -3]]
+
+
+def test_classes_come_back_as_themselves_and_arrays_writable():
+    class Local:
+        def sees(self):
+            return outside[0]
+
+    outside = [1]
+    ((local, array),) = ours(DataLoader([0], collate_fn=lambda _: (Local(), np.frombuffer(bytes(8))), num_workers=1))
+    outside[0] = 2
+    assert type(local) is Local and local.sees() == 2 and array.flags.writeable
