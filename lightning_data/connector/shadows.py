@@ -1,5 +1,6 @@
 """Hides a method of one object for a while, without touching its class."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ class Shadow:
     def __reduce__(self) -> Any:
         if self._own is not _NOTHING:
             return partial, (self._own,)
-        return partial, (_call_on_class, self._owner, self._name)
+        return _from_class, (self._owner, self._name)
 
     def remove(self) -> None:
         if vars(self._owner).get(self._name) is self:  # unless the user has put something else there
@@ -31,8 +32,8 @@ class Shadow:
                 vars(self._owner)[self._name] = self._own
 
 
-def _call_on_class(owner: object, name: str, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+def _from_class(owner: object, name: str) -> Any:
+    return inspect.getattr_static(type(owner), name).__get__(owner, type(owner))
 
 
 @contextmanager

@@ -39,6 +39,12 @@ class Loaders:
     def flattened(self, loaders: list[Any]) -> None:
         super(Loaders, type(self)).flattened.fset(self, loaders)  # type: ignore[misc]
 
+    def __len__(self) -> int:
+        return len(_SelfIterating(self))
+
+    def __bool__(self) -> bool:
+        return True
+
     def hide_once(self) -> None:
         """From the loop's next look, in which it would call ``set_epoch`` a second time."""
         self._hidden = True

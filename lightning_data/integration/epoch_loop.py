@@ -1,9 +1,9 @@
 """The loop over one epoch's batches: starts the data after ``on_train_epoch_start``, and ends it properly."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from time import perf_counter
 from typing import Any
 
 from lightning_data.connector.report import wait_share
@@ -46,7 +46,7 @@ class EpochLoopMixin:
         run, progress = run_of(self.trainer), self._progress
         tallies = [feed.tally for feed in run.feeds.get("train", [])]
         before = [(tally.waited, tally.elapsed) for tally in tallies]
-        started, self._ran_out, self._validated_at = time.perf_counter(), False, -1
+        started, self._ran_out, self._validated_at = perf_counter(), False, -1
         try:
             with saving_last(self.trainer):
                 super().run(data_fetcher)  # type: ignore[misc]
@@ -62,7 +62,7 @@ class EpochLoopMixin:
             if progress.data is not None:
                 progress.data.close()
             self._step = progress.data = progress.window = progress.began = progress.validation = None
-            run.add_time("train", time.perf_counter() - started)
+            run.add_time("train", perf_counter() - started)
         if tallies:
             waited = sum(tally.waited - then for tally, (then, _) in zip(tallies, before, strict=True))
             self._log_wait(wait_share(waited, tallies[0].elapsed - before[0][1]))

@@ -1,8 +1,8 @@
 """The validation and test loop: each sample counts once."""
 
-import time
 from collections import defaultdict
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from time import perf_counter
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -42,13 +42,13 @@ class EvaluationLoopMixin(PassingMixin):
             trainer.fit_loop.epoch_loop.before_validation()
         elif trainer.sanity_checking:  # Lightning undoes what it draws
             progress.fixed = progress.mark(Next.EPOCH)
-        started = time.perf_counter()
+        started = perf_counter()
         try:
             return super().run()  # type: ignore[misc]
         finally:
             self._turns.reset()
             if in_training:
-                run.add_time("train", started - time.perf_counter())
+                run.add_time("train", started - perf_counter())
             elif trainer.sanity_checking:
                 progress.fixed = None
                 for feed in run.feeds.get("val", ()):

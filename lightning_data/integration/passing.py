@@ -1,10 +1,10 @@
 """What the evaluation and prediction loops share: lengths that hold for all ranks, and a pass over their loaders."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from inspect import signature
+from time import perf_counter
 from typing import Any
 
 from lightning_data.connector.sources import names_used
@@ -89,7 +89,7 @@ class PassingMixin:
         for index, (feeds, mode, limit) in enumerate(groups):
             if not limit:
                 continue
-            started, real = time.perf_counter(), 0
+            started, real = perf_counter(), 0
             repeated, samples = sum(feed.tally.repeated for feed in feeds), feeds[0].tally.samples
             evaluation = Evaluation(feeds, mode, limit, run.ranks, careful, self._may_communicate(careful))
             with closing(evaluation.exactly() if self._exact else evaluation.as_is(reads_ahead)) as turns:
@@ -98,7 +98,7 @@ class PassingMixin:
                     yield turn._replace(loader=index, last=turn.last and index == final)
                     del turn
             for feed in feeds:
-                feed.tally.elapsed += time.perf_counter() - started
+                feed.tally.elapsed += perf_counter() - started
             if run.ranks.size > 1 and run.options.exact_evaluation:
                 if run.ranks.largest([sum(feed.tally.repeated for feed in feeds) > repeated])[0]:
                     self._tell_of_repeats(feeds[0], replayed=evaluation.replays)

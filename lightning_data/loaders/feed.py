@@ -1,7 +1,7 @@
 """One of the user's loaders, ready for this rank: the handle through which epochs read it."""
 
-import time
 from collections.abc import Iterator, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -161,7 +161,7 @@ class Feed:
             self.copy.begin_pass(rewind=not self.continuous)
 
     def timed(self, iterator: Iterator[Any]) -> Any:
-        self.waiting_since = started = time.perf_counter()
+        self.waiting_since = started = perf_counter()
         try:
             return next(iterator)
         except StopIteration:
@@ -170,7 +170,7 @@ class Feed:
             raise
         finally:
             self.waiting_since = None
-            self.tally.waited += time.perf_counter() - started
+            self.tally.waited += perf_counter() - started
 
     def waiting_for(self) -> str:
         latest = self.copy and self.copy.latest and self.copy.latest()

@@ -1,8 +1,8 @@
 """Keeps a loader's own ``state_dict`` as of the batch consumed, although we read one batch ahead."""
 
 import copy
-import time
 from collections import deque
+from time import perf_counter
 from typing import Any
 
 from lightning_data.loaders.feed import Feed, OwnState
@@ -19,11 +19,11 @@ class StateKeeper:
         self._costs = deque([0.0], maxlen=3)  # one slow call says more about the machine than about the state
 
     def after_batch(self, batches: int, random: Snapshot | None, previous: OwnState | None) -> OwnState | None:
-        started = time.perf_counter()
+        started = perf_counter()
         if self._feed.outer is not self._feed.loader or started < self._due:  # a wrapper may have read far ahead
             return previous
         state = OwnState(self._state(), batches, random=random)
-        self._costs.append(time.perf_counter() - started)
+        self._costs.append(perf_counter() - started)
         cost = min(self._costs)
         self._due = started + cost / _SHARE if cost > _CHEAP else 0.0
         return state

@@ -1,7 +1,7 @@
 """One pass over one loader. `DealtPass` follows an ordering; `ReadPass` finds out by reading."""
 
-import time
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 from lightning_data.loaders.anatomy import length_of
@@ -86,9 +86,9 @@ class Pass:
     def _iterate(self) -> Iterator[Any]:
         if self.feed.ordering is not None:
             self.feed.ordering.arm(self.lap)
-        started = time.perf_counter()
+        started = perf_counter()
         iterator = iter(self.feed.outer)
-        self.feed.tally.waited += time.perf_counter() - started
+        self.feed.tally.waited += perf_counter() - started
         return iterator
 
     def _count(self, step: Step) -> None:

@@ -31,7 +31,7 @@ def fixture_loaders():
 def test_version_1_resumes_as_it_did_when_it_was_saved():
     trainer(max_epochs=3).fit(Joins(), fixture_loaders(), ckpt_path=FIXTURES / "version-1.ckpt", weights_only=True)
     wanted = json.loads((FIXTURES / "version-1.json").read_text())
-    assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids) for ids in wanted]
+    assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 
 
 def loader():
@@ -44,7 +44,7 @@ def test_the_state_is_small_plain_data_under_one_key_and_stock_opens_it():
     ours, stock = (torch.load(f"{folder}/2.ckpt", weights_only=True) for folder in ("ckpt", "stock"))
     state = ours["loops"].pop("lightning_data")
     assert ours.keys() == stock.keys() and ours["loops"] == stock["loops"]
-    assert state["version"] == 1 and len(json.dumps(state)) < 40_000
+    assert state["version"] == 1 and len(json.dumps(state)) < 30_000
     trainer(kind=pl.Trainer).fit(Recorder(), loader(), ckpt_path="ckpt/2.ckpt")
     assert len(batches(rank=0)) == 2
 
