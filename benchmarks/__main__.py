@@ -22,7 +22,7 @@ def race(workload, rivals, rounds):
     """Each round times stock and then every rival, so that a ratio pairs runs that are close in time."""
     workload.dataset()
     ratios = defaultdict(list)
-    for _ in range(rounds):
+    for _ in range(rounds * workload.repeats):
         baseline = stock(workload)
         for name, run in rivals.items():
             ratios[name].append(baseline / run(workload))

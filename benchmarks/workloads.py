@@ -96,7 +96,7 @@ class Workload:
     batch_size: int
     workers: int = 0
     threads: int = 0
-    shuffle: bool = True
+    repeats: int = 1  # of each round, where ratios are close to 1
     model: type[pl.LightningModule] = Idle
 
     @cache  # noqa: B019  (workloads live as long as the run)
@@ -104,7 +104,7 @@ class Workload:
         return self.make()
 
     def loader(self):
-        return DataLoader(self.dataset(), self.batch_size, self.shuffle, num_workers=self.workers)
+        return DataLoader(self.dataset(), self.batch_size, shuffle=True, num_workers=self.workers)
 
 
 WORKLOADS = {
@@ -112,6 +112,6 @@ WORKLOADS = {
     "tokens": Workload(lambda: Tokens(16_000), 16, workers=2),
     "images": Workload(lambda: Images(64 * 100), 64, workers=2),
     "latency": Workload(lambda: Latent(32 * 100), 32, workers=2, threads=16),
-    "overhead": Workload(lambda: Trivial(4000), 1),
+    "overhead": Workload(lambda: Trivial(2000), 1, repeats=5),
     "jpeg": Workload(lambda: Jpegs(32 * 40), 32, workers=2, model=SmallNet),
 }
