@@ -1,8 +1,6 @@
 """Runs the benchmarks, prints ratios with their spread, and draws a chart."""
 
 import argparse
-import logging
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -65,12 +63,10 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - {*WORKLOADS, *SCALE}:
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     for name, measure in SCALE.items():  # first, while this process is small and has no peer's threads
         if name in arguments.only or not arguments.only:
-            runs = [measure() for _ in range(arguments.rounds)]
+            runs = [measure() for _ in range(1 if name == "memory" else arguments.rounds)]
             for label in runs[0]:
                 print(f"{label}: {spread([run[label] for run in runs])}", flush=True)
     rivals, results = contenders(peers=not arguments.no_peers), {}

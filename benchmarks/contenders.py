@@ -1,14 +1,19 @@
 """Each way to feed a workload to `fit`. The peers run under Lightning's own Trainer."""
 
+import logging
 import math
 import time
+import warnings
 from importlib.util import find_spec
 
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import RandomSampler, default_collate
+from torch.utils.data import BatchSampler, RandomSampler, default_collate
 
 import lightning_data
+
+warnings.simplefilter("ignore")  # here, so that spawned ranks are quiet too
+logging.disable(logging.WARNING)
 
 QUIET = {
     "accelerator": "cpu",
@@ -61,12 +66,14 @@ def spdl_batches(workload):
     from spdl.pipeline import PipelineBuilder
 
     data, threads = workload.dataset(), max(concurrency(workload), 1)
-    builder = PipelineBuilder().add_source(RandomSampler(data))
+    indices = RandomSampler(data)
+    builder = PipelineBuilder().add_source(
+        indices if workload.threads else BatchSampler(indices, workload.batch_size, False)
+    )
     if workload.threads:
         builder = builder.pipe(data.__getitem__, concurrency=threads, output_order="input")
         builder = builder.aggregate(workload.batch_size).pipe(default_collate)
     else:  # a task for each cheap sample would cost more than the sample
-        builder = builder.aggregate(workload.batch_size)
         builder = builder.pipe(
             lambda ids: default_collate([data[i] for i in ids]), concurrency=threads, output_order="input"
         )
@@ -84,7 +91,7 @@ def nodes_batches(workload):
         node = nodes.ParallelMapper(node, data.__getitem__, num_workers=threads, method="thread")
         node = nodes.Mapper(nodes.Batcher(node, workload.batch_size, drop_last=False), default_collate)
     else:
-        node = nodes.Batcher(node, workload.batch_size, drop_last=False)
+        node = nodes.SamplerWrapper(BatchSampler(RandomSampler(data), workload.batch_size, False))
         node = nodes.ParallelMapper(
             node, lambda ids: default_collate([data[i] for i in ids]), num_workers=threads, method="thread"
         )

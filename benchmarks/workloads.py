@@ -112,6 +112,6 @@ WORKLOADS = {
     "tokens": Workload(lambda: Tokens(16_000), 16, workers=2),
     "images": Workload(lambda: Images(64 * 100), 64, workers=2),
     "latency": Workload(lambda: Latent(32 * 100), 32, workers=2, threads=16),
-    "overhead": Workload(lambda: Trivial(2000), 1, repeats=5),
+    "overhead": Workload(lambda: Trivial(2000), 1, repeats=3),
     "jpeg": Workload(lambda: Jpegs(32 * 40), 32, workers=2, model=SmallNet),
 }

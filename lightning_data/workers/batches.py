@@ -20,6 +20,7 @@ from lightning_data.workers.errors import Failure, name_samples
 from lightning_data.workers.gather import can_gather
 from lightning_data.workers.jobs import IDLE, BatchJob, Dropped, StreamJob, Ticket, identity
 from lightning_data.workers.pool import Pool, WorkerDiedError, stop_workers
+from lightning_data.workers.queues import with_direct_queues
 from lightning_data.workers.shipping import LoaderIterator
 from lightning_data.workers.starting import worker_context
 from lightning_data.workers.transport import open_receiver
@@ -133,11 +134,14 @@ class Batches(LoaderIterator):
             fields["receiver"], self._receiver = open_receiver()
         job, arguments = self._job(fields)
         if loader.num_workers:
+            context, prefetch = plan.context(loader), loader.prefetch_factor or 2
+            if fields.get("receiver") and plan.options.fast_paths:
+                context = with_direct_queues(context, loader.num_workers * (prefetch + 2))
             arguments.update(
                 num_workers=loader.num_workers,
-                multiprocessing_context=plan.context(loader),
+                multiprocessing_context=context,
                 worker_init_fn=job.start,
-                prefetch_factor=loader.prefetch_factor or 2,
+                prefetch_factor=prefetch,
                 persistent_workers=self._persistent,
                 timeout=loader.timeout,
             )
@@ -227,6 +231,16 @@ class _Outstanding:
             yield ticket
 
 
+def _with_following(tickets: Iterator[Ticket], workers: int) -> Iterator[Ticket]:
+    """Workers take tickets in turn."""
+    window: deque[Ticket] = deque()
+    for ticket in tickets:
+        window.append(ticket)
+        if len(window) > workers:
+            yield window.popleft()._replace(following=ticket.indices)
+    yield from window
+
+
 class IndexedBatches(Batches):
     def __init__(self, loader: DataLoader[Any], plan: Plan) -> None:
         super().__init__(loader, plan)
@@ -238,6 +252,8 @@ class IndexedBatches(Batches):
     def _begin(self) -> None:
         assert self._plan.tickets is not None
         self._tickets.source = self._plan.tickets(self._gathers)
+        if self._plan.options.threads and self._parts.num_workers and not self._gathers:
+            self._tickets.source = _with_following(self._tickets.source, self._parts.num_workers)
         self._tickets.out.clear()
         # Without workers, all that torch's iterator adds is pinning and a profiler label, at the cost of a small batch.
         self._direct = not (self._parts.num_workers or self._parts.pin_memory or torch.autograd._profiler_enabled())

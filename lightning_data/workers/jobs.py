@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -23,6 +22,7 @@ from lightning_data.workers.errors import Failure, name_samples
 from lightning_data.workers.gather import gather, is_torch_subset
 from lightning_data.workers.seeding import Seeded, Snapshot, seed_globals, swapping
 from lightning_data.workers.shipping import Shipper, arrive
+from lightning_data.workers.threads import Threads
 from lightning_data.workers.transport import Sender
 
 IDLE = -1
@@ -35,6 +35,7 @@ class Ticket(NamedTuple):
     seed: int
     epoch: int
     number: int  # in its pass
+    following: Any = None  # the indices of the same worker's next batch, for threads to start on
 
 
 @dataclass(eq=False)
@@ -119,7 +120,8 @@ class BatchJob(Job):
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
     fetching: Any = None  # the ticket that each worker is on, in shared memory
     _scope: Seeded = field(default_factory=Seeded)
-    _pool: ThreadPoolExecutor | None = None
+    _threads: Threads | None = None
+    _following: Any = None
 
     def __getitem__(self, ticket: Ticket) -> Any:
         if self.worker is not None:
@@ -134,8 +136,11 @@ class BatchJob(Job):
 
     def _in_worker(self, ticket: Ticket) -> Any:
         def make() -> Any:
+            if self._threads is not None and not ticket.number:
+                self._threads.forget()
             self._enter_epoch(ticket.epoch)
             seed_globals(ticket.seed)
+            self._following = ticket.following
             batch = gather(self.dataset, ticket.indices) if self.gathers else None
             return self._fetch(ticket.indices) if batch is None else batch
 
@@ -167,9 +172,9 @@ class BatchJob(Job):
                 raise
         if not self.threads:
             return [self._sample(index) for index in indices]
-        if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.threads, "lightning_data fetch")
-        return list(self._pool.map(self._sample, indices))
+        if self._threads is None:
+            self._threads = Threads(self.threads, self._sample)
+        return self._threads.load(indices, self._following)
 
     def _sample(self, index: Any) -> Any:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
@@ -45,6 +46,10 @@ class Pool(_MultiProcessingDataLoaderIter):
             signal_handling._remove_worker_pids(id(self))
             self._worker_pids_set = False
         super()._reset(loader, first_iter)
+
+    def __next__(self) -> Any:
+        """Without torch's profiler label, which is dear beside a small batch, unless a profiler will see it."""
+        return super().__next__() if torch.autograd._profiler_enabled() else self._next_data()
 
     def _dead(self) -> dict[int, Any]:
         return {

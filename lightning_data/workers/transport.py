@@ -4,6 +4,7 @@ Small tensors travel inside the pickle, and large ones in slabs. What goes throu
 is written atomically, so a worker that is killed cannot leave half a message for its rank to wait on.
 """
 
+import ctypes
 import io
 import pickle
 import secrets
@@ -151,14 +152,21 @@ class _Storage:
         self._storage = storage
 
     def __reduce__(self) -> Any:
-        return _storage_over, (pickle.PickleBuffer(bytes_of(self._storage)),)
+        size = self._storage.nbytes()
+        data = (
+            ctypes.string_at(self._storage.data_ptr(), size)
+            if size < _LARGE
+            else pickle.PickleBuffer(bytes_of(self._storage))
+        )
+        return _storage_over, (data,)
 
 
 def _storage_over(data: Any) -> torch.UntypedStorage:
-    if not len(data):
-        return torch.UntypedStorage(0)
-    tensor = torch.frombuffer(data, dtype=torch.uint8)
-    return (tensor.clone() if len(data) < _LARGE else tensor).untyped_storage()  # a clone has torch's alignment
+    if not isinstance(data, bytes):
+        return torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+    storage = torch.UntypedStorage(len(data), device="cpu")  # has torch's alignment, on which rounding can depend
+    ctypes.memmove(storage.data_ptr(), data, len(data))
+    return storage
 
 
 def _same(value: object) -> object:

@@ -149,7 +149,7 @@ def test_threads_load_a_batch_at_once_and_keep_its_order(workers):
             together.wait()
             return i
 
-    assert torch.cat(list(ours(DataLoader(Waits(8), 4, num_workers=workers), threads=4))).tolist() == list(range(8))
+    assert torch.cat(list(ours(DataLoader(Waits(24), 4, num_workers=workers), threads=4))).tolist() == list(range(24))
 
 
 def test_a_datasets_own_batched_read_is_kept():

@@ -1,0 +1,64 @@
+"""Queues that write short messages straight to their pipe.
+
+multiprocessing hands each message to a feeder thread. For small batches, waking it costs more than loading them.
+"""
+
+import select
+from multiprocessing import context, queues
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+_PIPE = 60_000  # bytes that can wait in a pipe without blocking the writer
+_ATOMIC = 4000
+
+
+class DirectQueue(queues.Queue):  # type: ignore[type-arg]
+    """Uses the private parts of the queue that its feeder thread uses."""
+
+    _thread: Any
+    _wlock: Any
+    _reader: Any
+    _writer: Any
+    _sem: Any
+
+    def __init__(self, limit: int, ctx: Any) -> None:
+        super().__init__(ctx=ctx)
+        self._limit = limit
+
+    def _reset(self, after_fork: bool = False) -> None:
+        super()._reset(after_fork)  # type: ignore[misc]
+        poller = select.poll()  # a connection's own `poll` builds a new selector for every message
+        poller.register(self._reader, select.POLLIN)
+        self._poll = lambda timeout=0.0: bool(poller.poll(max(timeout, 0) * 1000))
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        # Once the feeder runs, everything goes through it, so that messages keep their order.
+        if self._thread is None and len(data := ForkingPickler.dumps(obj)) <= self._limit:
+            self._sem.acquire()
+            with self._wlock:
+                self._writer.send_bytes(data)
+        else:
+            super().put(obj, block, timeout)
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self._limit
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[0])
+        self._limit = state[1]
+
+
+class DirectContext(context.BaseContext):
+    """Starts processes as ``base`` does. At most ``messages`` are ever unread in one queue."""
+
+    def __init__(self, base: Any, messages: int) -> None:
+        self._base, self._limit = base, min(_ATOMIC, _PIPE // messages)
+        self.Process, self.Event = base.Process, base.Event  # type: ignore[method-assign]
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return DirectQueue(self._limit, self._base)
+
+
+def with_direct_queues(base: Any, messages: int) -> Any:
+    """A context of the user's own making is left as it is."""
+    return DirectContext(base, messages) if type(base).__module__ == context.__name__ else base
