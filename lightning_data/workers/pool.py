@@ -26,7 +26,9 @@ class WorkerDiedError(RuntimeError):
     def __init__(self, exit_codes: dict[int, int | None]) -> None:
         self.workers = list(exit_codes)
         ends = [f"worker {worker} {_ending(code)}" for worker, code in exit_codes.items()]
-        super().__init__(", ".join(ends) or "a worker ended")
+        super().__init__(
+            ", ".join(ends) or "a batch could not be read from its worker (try `DataOptions(fast_paths=False)`)"
+        )
 
 
 def _ending(code: int | None) -> str:

@@ -112,7 +112,10 @@ def _unpack(name: str, worker: str, addresses: list[Address], retired: list[int]
     if isinstance(body, tuple):
         body = leases[-1][slice(*body)]
     places, data = pickle.loads(body)
-    return pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
+    try:
+        return pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
+    except (ConnectionError, EOFError, FileNotFoundError):  # torch's own transport asks the worker for each storage
+        return Lost()
 
 
 class _BatchPickler(ReturningPickler):
