@@ -54,6 +54,7 @@ def state_of(trainer: Any, gather: bool = False) -> dict[str, Any]:
             "built_in_epoch": {stage: max(epoch, -1) for stage, epoch in zip(("train", "val"), built, strict=True)},
             "interrupted_by": cause,
             "seed": run.seeds and run.seeds[0],
+            "buffers": mark.buffers.changed() if mark.buffers else {},
             "ranks": records,
         }
     )
@@ -75,7 +76,7 @@ def _rank_record(trainer: Any, progress: Progress, mark: Mark) -> dict[str, Any]
         "metrics": {
             name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1
         },
-        "sums": trainer.fit_loop.epoch_loop._results.sums() if inside else [],
+        "sums": [each.encode() for each in mark.sums],
         "loaders": [
             stored.store(feed, position, mark.epoch + mark.finished)
             for feed, position in zip(feeds, mark.positions, strict=False)
@@ -172,7 +173,7 @@ def _warn_of_stock(trainer: Any) -> None:
 def _warn_of_losses(trainer: Any, state: dict[str, Any]) -> None:
     lost = []
     if state["interrupted_by"]:
-        lost.append("the work of a step that was under way, which is run again and may have changed buffers or weights")
+        lost.append("the work of a step that was under way, which is run again and may already have changed the model")
     if absent := _absent(state["ranks"]):
         lost.append(f"the random states and loader states of ranks {absent}, so dropout will differ there")
     if lost:

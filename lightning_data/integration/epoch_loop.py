@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from lightning_data.connector.report import wait_share
+from lightning_data.integration.buffers import find_buffers
 from lightning_data.integration.hooks import saving_last
 from lightning_data.integration.host import run_of
 from lightning_data.integration.progress import Next, Progress
@@ -96,6 +97,7 @@ class EpochLoopMixin:
         turns.drive(data_fetcher, self._turns(progress.data), done, fit.max_batches)
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         fit.resume = progress.fixed = None
+        progress.buffers = find_buffers(trainer.lightning_module)
         progress.open_window()
         if resume is not None and progress.data is not None and done >= fit.max_batches:
             self._ran_out = True  # on another shape, `drop_last` or a limit may leave nothing

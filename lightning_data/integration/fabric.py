@@ -23,12 +23,14 @@ _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
 
 
 @dataclass
-class _Session:
+class _Setup:
+    """What the calls for one Fabric have in common."""
+
     ranks: Ranks | None = None
     loaders: int = 0
 
 
-_sessions: "weakref.WeakKeyDictionary[Any, _Session]" = weakref.WeakKeyDictionary()
+_setups: "weakref.WeakKeyDictionary[Any, _Setup]" = weakref.WeakKeyDictionary()
 
 
 def setup_dataloaders(
@@ -44,17 +46,17 @@ def setup_dataloaders(
     fabric._validate_launched()  # Fabric has no public way to tell
     if any(isinstance(loader, FabricLoader) for loader in loaders):
         raise ValueError("This loader has been through `setup_dataloaders` already. Pass each loader once.")
-    session, strategy = _sessions.setdefault(fabric, _Session()), fabric.strategy
-    if use_distributed_sampler and session.ranks is None:
-        session.ranks = connect(strategy)
-    ranks = session.ranks if use_distributed_sampler and session.ranks else Ranks()
+    setup, strategy = _setups.setdefault(fabric, _Setup()), fabric.strategy
+    if use_distributed_sampler and setup.ranks is None:
+        setup.ranks = connect(strategy)
+    ranks = setup.ranks if use_distributed_sampler and setup.ranks else Ranks()
     rank, replicas = data_parallel_place(strategy, distributed=False)
     seed = torch.initial_seed()
     shared = ranks.broadcast(seed) if use_distributed_sampler else 0  # `shard` needs one seed on all ranks
     prepared = []
     for loader in loaders:
-        name, salt = f"loader {session.loaders}", f"train/{session.loaders}"
-        session.loaders += use_distributed_sampler
+        name, salt = f"loader {setup.loaders}", f"train/{setup.loaders}"
+        setup.loaders += use_distributed_sampler
         context = Context(
             "train", name, ranks, rank, replicas, use_distributed_sampler, salt=salt, shared_seed=shared, own_seed=seed
         )

@@ -1,11 +1,12 @@
 """Binds the mixins to ``pytorch_lightning``."""
 
-from typing import Any
+from typing import Unpack
 
 import pytorch_lightning as pl
 
 from lightning_data.integration import mixins
 from lightning_data.integration.api import Api
+from lightning_data.integration.arguments import TrainerArguments
 from lightning_data.integration.trainer import TrainerMixin, entry, with_arguments_of
 from lightning_data.options import DataOptions
 
@@ -19,7 +20,7 @@ class Trainer(TrainerMixin, pl.Trainer):
     _api, _parts = _API, _PARTS
 
     @with_arguments_of(pl.Trainer.__init__)
-    def __init__(self, *, data: DataOptions = DataOptions(), **kwargs: Any) -> None:
+    def __init__(self, *, data: DataOptions = DataOptions(), **kwargs: Unpack[TrainerArguments]) -> None:
         super().__init__(**kwargs)
         self._attach(data)
 

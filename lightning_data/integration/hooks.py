@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_data.connector.shadows import shadowed
+from lightning_data.integration.buffers import find_buffers
 from lightning_data.ranks.fingerprint import fingerprint
 
 _SMALL = 2**12  # elements of a tensor that a hook may plausibly schedule, such as a temperature
@@ -37,18 +38,9 @@ def checkpointed_state_kept(trainer: Any) -> Iterator[None]:
 
 
 def _small_tensors(module: Any) -> dict[str, torch.Tensor]:
-    unsaved = {  # torch has no public way to tell which buffers a checkpoint leaves out
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, part in module.named_modules()
-        for name in part._non_persistent_buffers_set
-    }
-    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    tensors = {**dict(module.named_parameters()), **{name: holder[key] for name, holder, key in find_buffers(module)}}
     plain = (torch.Tensor, torch.nn.Parameter)
-    return {
-        name: t.detach()
-        for name, t in tensors.items()
-        if type(t) in plain and t.numel() <= _SMALL and name not in unsaved
-    }
+    return {name: t.detach() for name, t in tensors.items() if type(t) in plain and t.numel() <= _SMALL}
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """Follows the training loop, so that at any moment it can name the point from which a resumed run goes on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Self
 
 import torch
 
+from lightning_data.integration.buffers import KeptBuffers, Place
+from lightning_data.integration.results import Sum
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Position
 from lightning_data.ranks.fingerprint import fingerprint
@@ -64,6 +67,8 @@ class Mark(NamedTuple):
     random: RandomState
     positions: tuple[Position, ...]
     finished: bool = False  # the epoch's data is used up, and `positions` are the next epoch's
+    sums: Sequence[Sum] = ()  # of what has been logged for the epoch's end
+    buffers: KeptBuffers | None = None  # where batches may have run since
 
 
 @dataclass
@@ -80,6 +85,7 @@ class Progress:
     validation: tuple[RandomState, bool] | None = None  # before it, and whether it was on schedule
     validated: bool = False
     ending: bool = False  # in `on_train_epoch_end`
+    buffers: list[Place] | None = None  # the module's, as of the epoch's start
     final: dict[str, Any] | None = None  # the state of all ranks when `fit` ended
 
     def random(self) -> RandomState:
@@ -93,17 +99,20 @@ class Progress:
         batches, data = fit.epoch_loop.batch_progress, self.data
         counts = batches.total.processed + ahead, fit.epoch_loop._batches_that_stepped, random or self.random()
         epoch = fit.epoch_progress.current.processed
-        if data is None:
+        inside = next_ not in (Next.EPOCH, Next.EPOCH_END)
+        sums = fit.epoch_loop._results.sums() if inside else ()
+        if data is None:  # between epochs, or in a finished one that a resume has entered again
             loaders = fit._combined_loader
             starts = tuple(feed.start for feed in loaders.feeds) if loaders is not None else ()
-            inside = next_ not in (Next.EPOCH, Next.EPOCH_END)  # a finished epoch, entered again after a resume
-            return Mark(next_, epoch, batches.current.processed * inside, *counts, starts, inside)
+            return Mark(next_, epoch, batches.current.processed * inside, *counts, starts, inside, sums)
         finished = bool(batches.is_last_batch)
         positions = data.next_starts() if finished else data.positions
-        return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished)
+        return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished, sums)
 
     def open_window(self) -> None:
         self.window = self.mark(Next.BATCH)
+        if self.buffers:
+            self.window = self.window._replace(buffers=KeptBuffers(self.buffers))
         manual = not self.trainer.lightning_module.automatic_optimization
         self.opened = (self.trainer.global_step, self.window.batch) if manual else None
 

@@ -1,6 +1,6 @@
 """Keeps what ``self.log`` sums up exact: where ranks run different numbers of steps, and over a resume."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,15 @@ _SETTINGS = (
     "add_dataloader_idx",
     "metric_attribute",
 )
+
+
+class Sum(NamedTuple):
+    meta: Any
+    value: torch.Tensor
+    weight: torch.Tensor | int
+
+    def encode(self) -> dict[str, Any]:
+        return {**_settings(self.meta), "value": float(self.value), "count": float(self.weight)}
 
 
 class ResultsMixin(dict[str, Any]):
@@ -68,16 +77,12 @@ class ResultsMixin(dict[str, Any]):
                 if synced and entry["dtype"] is not None:
                     self[key].value = self[key].value.to(entry["dtype"])
 
-    def sums(self) -> list[dict[str, Any]]:
-        """What has been logged for the epoch's end so far, as plain data."""
-        entries = [entry for _, entry in self.valid_items() if entry.is_tensor and _is_for_all(entry)]
+    def sums(self) -> list[Sum]:
+        """What has been logged for the epoch's end so far. Logging replaces these tensors, so they need no copy."""
         return [
-            {
-                **_describe(entry)["settings"],
-                "value": float(entry.value),
-                "count": float(getattr(entry, "cumulated_batch_size", 1)),
-            }
-            for entry in entries
+            Sum(entry.meta, entry.value, vars(entry).get("cumulated_batch_size", 1))
+            for entry in self.values()
+            if entry.is_tensor and not entry.has_reset and _is_for_all(entry)
             if "epoch" not in entry.meta.fx  # those hooks run again
         ]
 
@@ -117,8 +122,7 @@ def _is_for_all(entry: Any) -> bool:
     return bool(entry.meta.on_epoch and entry.meta.sync.group is None and not entry.meta.sync.rank_zero_only)
 
 
-def _describe(entry: Any) -> dict[str, Any]:
-    meta = entry.meta
+def _settings(meta: Any) -> dict[str, Any]:
     suffixed = meta.add_dataloader_idx and meta.dataloader_idx is not None
     settings = {name: getattr(meta, name) for name in _SETTINGS}
     settings.update(
@@ -126,9 +130,13 @@ def _describe(entry: Any) -> dict[str, Any]:
         reduce_fx=meta.reduce_fx.__name__,
         sync_dist=meta.sync.should,
     )
-    alone = entry.is_tensor and not meta.sync.should
+    return settings
+
+
+def _describe(entry: Any) -> dict[str, Any]:
+    alone = entry.is_tensor and not entry.meta.sync.should
     return {
-        "settings": settings,
+        "settings": _settings(entry.meta),
         "dtype": entry.value.dtype if entry.is_tensor else None,
         "value": entry.value.detach().cpu() if alone else None,
         "count": getattr(entry, "cumulated_batch_size", torch.ones(())).cpu() if alone else None,

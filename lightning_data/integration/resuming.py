@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.integration.buffers import restore_buffers
 from lightning_data.integration.hooks import checkpointed_state_kept
 from lightning_data.integration.host import run_of
 from lightning_data.integration.progress import Next, RandomState
@@ -156,6 +157,8 @@ class Resume:
             set_count(loop.batch_progress.current, self.batch)
             loop.batch_progress.is_last_batch = self.finished
             loop._results.restore_sums(self._trainer, self._any["sums"])
+            if not self.skips:
+                restore_buffers(self._trainer.lightning_module, self.state["buffers"])
             self._restore(self._random)
         if self.skips:
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)

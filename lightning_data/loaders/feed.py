@@ -20,7 +20,7 @@ from lightning_data.loaders.ordering import Ordering
 from lightning_data.loaders.rank_copy import RankCopy
 from lightning_data.loaders.splitter import Splitter
 from lightning_data.order.keys import mix
-from lightning_data.workers.batches import Plan
+from lightning_data.workers.plan import Plan
 from lightning_data.workers.pool import stop_workers
 from lightning_data.workers.seeding import Snapshot
 

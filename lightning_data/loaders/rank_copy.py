@@ -14,10 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from lightning_data.loaders.anatomy import has_own_iter
 from lightning_data.loaders.copies import shallow_copy
 from lightning_data.loaders.ordering import Ordering
-from lightning_data.workers.batches import Batches, IndexedBatches, Plan, StreamBatches, started_here
+from lightning_data.workers.batches import Batches
+from lightning_data.workers.indexed import IndexedBatches
 from lightning_data.workers.jobs import SampleJob, SeededIndices
-from lightning_data.workers.pool import stop_workers
+from lightning_data.workers.plan import Plan
+from lightning_data.workers.pool import started_here, stop_workers
 from lightning_data.workers.shipping import LoaderIterator, Restarted
+from lightning_data.workers.streamed import StreamBatches
 
 _HOOK = "_get_iterator"  # private, but the one seam between a loader's `__iter__` and its workers
 _CACHE = "_iterator"  # where torch and its subclasses keep a persistent iterator

@@ -97,3 +97,9 @@ class Pool(_MultiProcessingDataLoaderIter):
 def stop_workers(iterator: Iterator[Any] | None) -> None:
     if stop := getattr(iterator, "_shutdown_workers", None):  # dropping the iterator waits for the garbage collector
         stop()
+
+
+def started_here(iterator: Any) -> bool:
+    """Whether an iterator's workers are this process's, rather than those of a process that it was forked from."""
+    # multiprocessing tells a process's parent only by this attribute.
+    return all(getattr(worker, "_parent_pid", None) == os.getpid() for worker in getattr(iterator, "_workers", ()))

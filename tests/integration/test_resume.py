@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
 
 from lightning_data import CombinedLoader, CycleIterator, shard
-from tests.conformance import Noisy, assert_resumes_anywhere
+from tests.conformance import Noisy, SavesIn, assert_resumes_anywhere
 from tests.kit import (
     Augmented,
     Buckets,
@@ -354,6 +354,35 @@ def test_what_the_modules_hooks_do_to_its_state_happens_once_and_epoch_sums_are_
         trainer(1).fit(rest, shuffled(6), ckpt_path=f"ckpt/{step}.ckpt")
         torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
         assert notes(f"from {step} end") == notes("whole end")
+
+
+@pytest.mark.parametrize(("ranks", "accumulate"), [(1, 1), (1, 3), (2, 2)])
+def test_batches_that_run_again_count_once_in_buffers_and_logged_sums(ranks, accumulate):
+    class Normalises(Noisy):
+        def __init__(self, tag):
+            super().__init__(tag)
+            self.norm = torch.nn.BatchNorm1d(1, affine=False)
+            self.register_buffer("total", torch.zeros(2, 2, dtype=torch.bfloat16))
+            self.register_buffer("constant", torch.ones(3))
+            self.register_buffer("unset", None)
+
+        def training_step(self, batch, batch_idx):
+            self.norm(batch.float()[:, None])
+            self.total = (self.total + 1).T
+            self.log("ids", batch.float().sum(), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            note(f"{self.tag} end", total=self.trainer.callback_metrics["ids"].item())
+
+    whole, saves = Normalises("whole"), SavesIn(["on_before_backward", "on_train_batch_end"])
+    trainer(ranks, accumulate_grad_batches=accumulate, callbacks=[saves]).fit(whole, shuffled(8 * ranks))
+    for path in sorted(os.listdir("ckpt")):
+        rest = Normalises(path)
+        trainer(ranks, accumulate_grad_batches=accumulate).fit(rest, shuffled(8 * ranks), ckpt_path=f"ckpt/{path}")
+        torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        assert notes(f"{path} end") == notes("whole end")
+        assert "constant" not in torch.load(f"ckpt/{path}")["loops"]["lightning_data"]["buffers"]
 
 
 def test_drop_last_that_leaves_nothing_on_another_shape_still_validates():

@@ -12,11 +12,13 @@ from torch.utils.data import DataLoader
 
 import lightning_data.lightning
 from lightning_data import CombinedLoader, DataOptions, Trainer
+from lightning_data.integration.arguments import TrainerArguments
 from tests.kit import QUIET, Ids, Recorder, assert_once, note, notes, seen, trainer
 
 
 def test_signatures_are_lightnings_plus_data():
     assert list(inspect.signature(Trainer).parameters) == [*inspect.signature(pl.Trainer).parameters, "data"]
+    assert list(TrainerArguments.__annotations__) == list(inspect.signature(pl.Trainer).parameters)
     assert inspect.signature(Trainer.fit) == inspect.signature(pl.Trainer.fit)
 
 
