@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ENVS ?= .venv
 TORCH ?= torch==2.13.0
-OLDEST := 2.6.0
+OLDEST := pytorch-lightning==2.6.0 lightning==2.6.0 cloudpickle==3.0.0 numpy==2.0.0 psutil==5.9.8 torchmetrics==1.9.0 tqdm==4.66.0
 PYTEST = -m pytest -q -n 2
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
@@ -42,7 +42,7 @@ clean:
 	rm -rf $(ENVS) build dist *.egg-info
 
 NEEDS_dev := -e '.[dev]'
-NEEDS_oldest := -e '.[dev]' pytorch-lightning==$(OLDEST) lightning==$(OLDEST)
+NEEDS_oldest := -e '.[dev]' $(OLDEST)
 NEEDS_bench := -e . matplotlib pillow scikit-learn spdl torchdata grain
 NEEDS_ecosystem := -e . -r tests/ecosystem/requirements.txt
 
