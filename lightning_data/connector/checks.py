@@ -25,6 +25,8 @@ def check_iterable(loader: Any, context: Context, origin: str) -> None:
         cure = "Use a `DataLoader` or another iterable of batches."
         if loader is None and origin.startswith("returned"):
             cure = "Add the missing `return`."
+        elif hasattr(loader, "train_dataloader"):
+            cure = "Pass a DataModule as an instance: `datamodule=MyDataModule()`."
         raise TypeError(f"An invalid dataloader was {origin}. Found {loader!r}. {cure}")
     if isinstance(loader, Dataset) or hasattr(kind, "__getitems__"):
         cure = "Wrap it: `DataLoader(dataset, batch_size=...)`."

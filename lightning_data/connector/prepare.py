@@ -9,7 +9,14 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, subset_digest
-from lightning_data.loaders.anatomy import Stateful, has_own_iter, is_torch_loader
+from lightning_data.loaders.anatomy import (
+    Stateful,
+    datasets_in,
+    generators_in,
+    has_own_iter,
+    is_torch_loader,
+    samplers_in,
+)
 from lightning_data.loaders.context import Context, Split
 from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
@@ -17,7 +24,7 @@ from lightning_data.loaders.first_batches import warn_unsplit
 from lightning_data.loaders.index_source import index_source
 from lightning_data.loaders.ordering import Ordering
 from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_iterators, original_of
-from lightning_data.loaders.sharding import WatchedInit, splitters_in
+from lightning_data.loaders.sharding import WatchedInit, splitters_of
 from lightning_data.loaders.splitter import Place
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
@@ -28,6 +35,7 @@ def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], A
     feed = unwrap(loader, context)
     find_order(feed)
     choose_seed(feed)
+    choose_shard_seeds(feed)
     compare_kinds(feed)
     if feed.ordering is None:
         split_stream(feed)
@@ -53,6 +61,7 @@ def find_order(feed: Feed) -> None:
         return
     ordering = feed.ordering = Ordering(index_source(loader), loader.dataset, loader.sampler)
     ordering.epoch, ordering.eager = context.epoch, has_own_iter(loader)
+    ordering.prefetched = loader.num_workers > 0
     if not context.pad:
         ordering.tail = Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
         ordering.blocks = _gathers(context)
@@ -72,10 +81,25 @@ def choose_seed(feed: Feed) -> None:
     holders = (feed.ordering and feed.ordering.is_computed and feed.ordering.sampler, feed.original)
     held = (getattr(holder, "generator", None) for holder in holders)
     generator = next((each for each in held if isinstance(each, torch.Generator)), None)
+    context, ordering = feed.context, feed.ordering
+    streams = [each.source for each in splitters_of(feed.original)]
+    others = generators_in(samplers_in(ordering.sampler) if ordering else datasets_in(*streams))
+    feed.generator_salt = context.salt_for(others if generator is None else [generator, *others])
+    if ordering is not None:
+        ordering.generator_salt = feed.generator_salt
     if generator is None or generator is torch.default_generator:
-        feed.reseed(mix(feed.context.own_seed, feed.context.salt, feed.context.repeat))
+        feed.reseed(mix(context.own_seed, context.salt, context.repeat))
     else:
-        feed.reseed(mix(generator.initial_seed(), feed.context.repeat))
+        feed.reseed(mix(generator.initial_seed(), feed.generator_salt, context.repeat))
+
+
+def choose_shard_seeds(feed: Feed) -> None:
+    """One for the global generators and one for those that a stream holds. All ranks need the same."""
+    context = feed.context
+    origin = context.ranks.broadcast([each.origin() for each in splitters_of(feed.original)])
+    shared = mix(context.shared_seed, context.salt)
+    reachable = context.ranks.size >= context.replicas
+    feed.shard_seeds = [shared, mix(*origin, feed.generator_salt) if reachable else shared]
 
 
 def compare_kinds(feed: Feed) -> None:
@@ -123,11 +147,11 @@ def split_order(feed: Feed, ordering: Ordering) -> None:
 def split_stream(feed: Feed) -> None:
     """Only `shard` splits a stream: many split themselves, and a second split would lose data in silence."""
     loader, context = feed.original, feed.context
-    feed.splitters = splitters_in(loader.dataset if is_torch_loader(loader) else loader)
+    feed.splitters = splitters_of(loader)
     batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
     for splitter in feed.splitters:
         splitter.bind(Place(context.rank, context.replicas, batch_size, _gathers(context), exact=not context.pad))
-    feed.tally.stream = True
+    feed.tally.stream, feed.tally.sharded = True, bool(feed.splitters)
     if context.replicas > 1:
         feed.tally.split = Split.SHARD if feed.splitters else Split.UNKNOWN
         if context.split and not feed.splitters and hides_unsplit_loader(loader):

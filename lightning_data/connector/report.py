@@ -55,7 +55,7 @@ def summarise(
 ) -> dict[str, Any]:
     """``tallies`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
     replicas = list(dict(reversed(tallies)).values())
-    row = {
+    row: dict[str, Any] = {
         "stage": stage,
         "loader": loader,
         "name": tallies[0][1].name,
@@ -73,12 +73,14 @@ def summarise(
         row["repeated"] = sum(tally.samples for tally in replicas[:-1])
     elif tallies[0][1].split in (Split.OFF, Split.DISAGREES):
         row["repeated"] = None  # only the user knows whether the ranks overlap
+    if tallies[0][1].workers_repeat and row["repeated"] is not None:
+        row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // tallies[0][1].workers
     slowest = max((tally for _, tally in tallies), key=lambda tally: tally.waited)
     return {**row, "advice": _advice(row, slowest, threads, local_ranks)}
 
 
 def _advice(row: dict[str, Any], tally: Tally, threads: int, local_ranks: int) -> str | None:
-    if tally.split is Split.SAME:
+    if tally.split is Split.SAME or tally.workers_repeat:
         return "split it with shard()"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
@@ -86,6 +88,8 @@ def _advice(row: dict[str, Any], tally: Tally, threads: int, local_ranks: int) -
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = max(cores // local_ranks - 1, 1)
+    if tally.stream and not tally.sharded and tally.workers < 2:
+        return "raise num_workers, with shard() unless the stream splits itself"
     if tally.workers < room:
         return f"raise num_workers, up to {room}"
     if tally.stream or threads:

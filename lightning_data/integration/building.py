@@ -18,7 +18,7 @@ from lightning_data.loaders.context import Context, Split, Stage, Tally
 from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.rank_copy import retire_iterators
-from lightning_data.loaders.sharding import splitters_in
+from lightning_data.loaders.sharding import splitters_of
 from lightning_data.order.keys import mix
 
 
@@ -166,6 +166,8 @@ class _Builder:
             epoch=trainer.fit_loop.epoch_progress.current.processed,
             tally=run.tallies.setdefault((stage, index), Tally(f"{stage}_dataloader{key}")),
         )
+        if stage == "predict":
+            context = replace(context, options=replace(run.options, gather_predictions=trainer.predict_loop.gathers))
         return self._prepare(loader, context)
 
     def _prepare(self, loader: Any, context: Context) -> Feed:
@@ -203,7 +205,7 @@ class _Builder:
         """Lightning's own advice, in its words, which users may filter."""
         api, stage = self._trainer._api, self._stage
         if isinstance(loader.dataset, IterableDataset):
-            if hasattr(loader.dataset, "__len__") and not splitters_in(loader.dataset):
+            if hasattr(loader.dataset, "__len__") and not splitters_of(loader):
                 api.warn(
                     "Your `IterableDataset` has `__len__` defined. With several workers it is right only if the stream"
                     " splits itself over them."

@@ -91,6 +91,8 @@ class EpochLoopMixin:
         if not fit.reentered:
             ahead = not isinstance(data_fetcher, trainer._api.IterFetcher)
             progress.data = Epoch(loaders.feeds, loaders._mode, run.ranks, fit.caps, limit, done, ahead)
+            for each in progress.data.passes:
+                each.foresees = trainer.accumulate_grad_batches > 1  # or the last gradients would be left over
         turns, self._fetcher = Turns(trainer, loaders), data_fetcher
         data_fetcher.setup(turns)
         iter(data_fetcher)

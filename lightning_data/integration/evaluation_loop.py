@@ -13,7 +13,7 @@ from lightning_data.integration.host import run_of
 from lightning_data.integration.passing import PassingMixin
 from lightning_data.integration.progress import Next
 from lightning_data.integration.resuming import as_in_epoch
-from lightning_data.integration.uneven_gather import padding_gathers
+from lightning_data.integration.uneven_gather import padding_gathers, warn_of_zipped_gather
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.feed import Feed
 
@@ -123,6 +123,7 @@ class EvaluationLoopMixin(PassingMixin):
         most, least, longest, shortest = ranks.largest([samples, -samples, steps, -steps])
         if most != -least or longest != -shortest:
             self._uneven = feed.name
+            warn_of_zipped_gather(trainer, self._step_name.removesuffix("_step"), feed.context)
         metrics.level(metrics.metrics_of(trainer), ranks)
         self._results.level(trainer, ranks, idle=not steps)
         super()._store_dataloader_outputs()  # type: ignore[misc]

@@ -1,21 +1,24 @@
 """`setup_dataloaders`: the same pipeline for a hand-written Fabric loop."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from lightning_data.connector import state as envelope
 from lightning_data.connector.checks import check_iterable
+from lightning_data.connector.hand_set import HandSet
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.integration.host import connect, data_parallel_place
 from lightning_data.loaders import stored
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Feed
+from lightning_data.loaders.sharding import splitters_of
 from lightning_data.loaders.structure import around_frozen
 from lightning_data.ranks.base import Ranks
 
@@ -27,7 +30,9 @@ class _Setup:
     """What the calls for one Fabric have in common."""
 
     ranks: Ranks | None = None
-    loaders: int = 0
+    loaders: Counter[str] = field(default_factory=Counter)  # by kind, since one rank may set up some by itself
+    generators: dict[str, list[Any]] = field(default_factory=dict)
+    hand_set: HandSet = field(default_factory=HandSet)
 
 
 _setups: "weakref.WeakKeyDictionary[Any, _Setup]" = weakref.WeakKeyDictionary()
@@ -55,21 +60,33 @@ def setup_dataloaders(
     shared = ranks.broadcast(seed) if use_distributed_sampler else 0  # `shard` needs one seed on all ranks
     prepared = []
     for loader in loaders:
-        name, salt = f"loader {setup.loaders}", f"train/{setup.loaders}"
-        setup.loaders += use_distributed_sampler
+        kind = "train" if use_distributed_sampler else "sharded" if splitters_of(loader) else "own"
+        name, salt = f"loader {setup.loaders.total()}", f"{kind}/{setup.loaders[kind]}"
+        setup.loaders[kind] += 1
         context = Context(
-            "train", name, ranks, rank, replicas, use_distributed_sampler, salt=salt, shared_seed=shared, own_seed=seed
+            "train",
+            name,
+            ranks,
+            rank,
+            replicas,
+            use_distributed_sampler,
+            salt=salt,
+            shared_seed=shared,
+            own_seed=seed,
+            generators=setup.generators,
         )
         check_iterable(loader, context, "passed to `setup_dataloaders`")
         feed = prepare_dataloader(loader, context, strategy.process_dataloader)
-        prepared.append(FabricLoader(feed, fabric, move_to_device and fabric.device.type != "xla"))
+        prepared.append(FabricLoader(feed, fabric, setup.hand_set, move_to_device and fabric.device.type != "xla"))
     return prepared[0] if len(prepared) == 1 else prepared
 
 
 class FabricLoader:
     """Other attributes are those of this rank's copy of the loader."""
 
-    def __init__(self, feed: Feed, fabric: Any, move: bool) -> None:
+    def __init__(self, feed: Feed, fabric: Any, hand_set: HandSet, move: bool) -> None:
+        self._hand_set = hand_set
+        hand_set.adopt(feed.original)
         self._feed, self._fabric, self._move = feed, fabric, move
         self._epoch = 0  # of the pass under way, or else of the next
         self._data: Epoch | None = None
@@ -101,7 +118,9 @@ class FabricLoader:
         feed = self._feed
         if self._data is not None:  # the last iteration was left early
             self._epoch += 1
-        feed.set_epoch(self._epoch)
+        self._hand_set.look(feed.original)
+        feed.set_epoch(self._epoch, spared=self._hand_set.ids)
+        self._hand_set.remember(feed.original)
         loaded, self._loaded, number = self._loaded, None, 0
         if loaded is not None and loaded["loader"] is not None:
             stored.restore_position(feed, loaded["loader"])
@@ -117,6 +136,7 @@ class FabricLoader:
             while data.more():
                 batch = data.take().batches[0]
                 yield around_frozen(self._fabric.to_device, batch) if self._move else batch
+        self._hand_set.remember(feed.original)  # a sampler may count its passes itself
         if self._data is data:
             self._epoch, self._data = self._epoch + 1, None
         if together and feed.tally.dropped > dropped and not getattr(feed.loader, "drop_last", False):
@@ -147,6 +167,8 @@ class FabricLoader:
         rank = self._fabric.global_rank
         record = records[rank] if rank < len(records) else None
         record = record or stored.for_another_rank(next(filter(None, records)))
+        self._hand_set.look(feed.original)
         stored.restore_seeds(feed, record)
+        self._hand_set.remember(feed.original)
         self._epoch, self._data = state["epoch"], None
         self._loaded = {"state": state, "epoch": state["epoch"], "batch": state["batch"], "loader": record}

@@ -1,18 +1,21 @@
 """What the evaluation and prediction loops share: lengths that hold for all ranks, and a pass over their loaders."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from inspect import signature
 from time import perf_counter
 from typing import Any
 
-from lightning_data.connector.sources import names_used
+from lightning_data.connector.hook_inputs import names_used
 from lightning_data.integration.host import run_of
 from lightning_data.integration.turns import Turns
 from lightning_data.loaders.epoch import Turn, epoch_length
 from lightning_data.loaders.evaluation import Evaluation, effective_limit
 from lightning_data.loaders.feed import Feed
+
+_COLLECTIVE = re.compile("all_gather|gather_(all|object)|all_reduce|all_to_all|reduce_scatter|^(barrier|broadcast)$")
 
 
 class PassingMixin:
@@ -32,9 +35,11 @@ class PassingMixin:
         return "dataloader_iter" in signature(getattr(self.trainer.lightning_module, step)).parameters
 
     def _may_communicate(self, careful: bool) -> bool:
-        """A guess from the step's code, for the one case in which it cannot be seen in time."""
-        names = names_used(self.trainer.lightning_module, self._step_name) if self._exact and careful else ()
-        return any(word in name for name in names for word in ("gather", "all_reduce", "all_to_all", "broadcast"))
+        """From the step's code, since one that communicates only on some batches may not have done so yet."""
+        stage = self._step_name.removesuffix("_step")
+        hooks = self._step_name, f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+        names = names_used(self.trainer.lightning_module, *hooks) if self._exact and careful else ()
+        return any(map(_COLLECTIVE.search, names))
 
     def _measure(self, stage: Any, limit: float) -> list[float]:
         """A collective. Each loader's number of steps on the rank that has most, so that all ranks decide alike."""

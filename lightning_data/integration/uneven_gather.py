@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.connector.hook_inputs import names_used
 from lightning_data.connector.shadows import shadowed
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.structure import children, rebuilt
@@ -64,6 +65,19 @@ def padding_gathers(trainer: Any, context: Context) -> Iterator[None]:
                     " this code needs equal ones, pass `Trainer(data=DataOptions(exact_evaluation=False))`."
                 )
                 raise
+
+
+def warn_of_zipped_gather(trainer: Any, stage: str, context: Context) -> None:
+    """A raw gather of objects takes any lengths, so nothing would show that interleaving them loses samples."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        names = names_used(owner, f"on_{stage}_epoch_end", f"on_{stage}_end")
+        if "zip" in names and names & {"all_gather_object", "gather_object"}:
+            context.warn(
+                "zip",
+                f"`{type(owner).__name__}` gathers objects and calls `zip` after {context.name}, which left the ranks"
+                " with unequal numbers of samples. `zip` over the ranks' lists drops the last ones: join the lists"
+                " instead, or pass `Trainer(data=DataOptions(exact_evaluation=False))`.",
+            )
 
 
 def _is_world(group: Any) -> bool:

@@ -3,7 +3,8 @@
 import warnings
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from itertools import takewhile
+from typing import Any, Literal
 
 from lightning_data.options import DataOptions
 from lightning_data.ranks.base import Ranks
@@ -34,6 +35,8 @@ class Tally:
     split: Split = Split.ALONE
     workers: int = 0
     stream: bool = False
+    sharded: bool = False
+    workers_repeat: bool = False  # each of them reads the whole stream
     batches: int = 0
     samples: int = 0
     repeated: int = 0
@@ -62,6 +65,14 @@ class Context:
     shared_seed: int = 0
     own_seed: int = 0
     tally: Tally = field(default_factory=Tally)
+    generators: dict[str, list[Any]] = field(default_factory=dict)  # those that each loader of the run holds, by salt
+
+    def salt_for(self, generators: list[Any]) -> str:
+        """Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not."""
+        self.generators[self.salt] = generators
+        earlier = takewhile(lambda salt: salt != self.salt, self.generators)
+        taken = {id(generator) for salt in earlier for generator in self.generators[salt]}
+        return "" if taken.isdisjoint(map(id, generators)) else self.salt
 
     def warn(self, kind: str, message: str, everywhere: bool = False) -> None:
         """Once for this loader, and on rank 0 only, unless it is news that only this rank has."""

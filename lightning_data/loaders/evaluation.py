@@ -76,7 +76,9 @@ class Evaluation:
     def _level(self, talked: bool, lacking: bool) -> bool:
         """Whether the next step needs equal batches on all ranks."""
         known = self._feeds[0].communicates
-        return bool(talked or known) or (self._careful and not self.steps and (known is None or lacking))
+        return bool(talked or known or self._suspected) or (
+            self._careful and not self.steps and (known is None or lacking)
+        )
 
     def _dealt(self) -> Iterator[Turn]:
         tail = None if self._limit == math.inf and self._zipped() else Tail.RAGGED  # or steps must stay as they are

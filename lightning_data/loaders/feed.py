@@ -1,6 +1,6 @@
 """One of the user's loaders, ready for this rank: the handle through which epochs read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -57,7 +57,8 @@ class Feed:
         self.members: list[Feed] = []  # of a combined loader that iterates them itself
         self.plan = Plan(f"{context.name} on rank {context.ranks.rank}", context.options, 0)
         self.seed = 0
-        self.shard_seed = context.shared_seed
+        self.shard_seeds = [0, 0]
+        self.generator_salt = ""  # set if it shares a generator with an earlier loader
         self.identity: dict[str, Any] = {}  # what must not change between a checkpoint and its resume
         self.epoch = context.epoch
         self.cycle_to: float | None = None  # steps for which it is cycled, if the user asked
@@ -127,24 +128,27 @@ class Feed:
         return bool(collates) or self.ordering is not None or self.length() is None
 
     def length(self) -> int | None:
+        """In steps of the order. The loader's own length also counts an opening step."""
         own = length_of(self.outer)
-        return length_of(self.loader) if own is None and self.outer is not self.loader else own
+        own = length_of(self.loader) if own is None and self.outer is not self.loader else own
+        return 1 if own == 2 and self.ordering is not None and self.ordering.shows_opening else own
 
-    def set_epoch(self, epoch: int, datasets: bool = True) -> None:
-        """Outside ``fit`` no epoch passes, so ``datasets`` keep the one that the user gave them."""
+    def set_epoch(self, epoch: int, datasets: bool = True, spared: Container[int] = ()) -> None:
+        """Outside ``fit`` no epoch passes, so ``datasets`` keep the user's. So do the parts with ``spared`` ids."""
         self.epoch = self.plan.epoch = epoch
         if self.copy is not None:
             self.copy.follow_original()
-        self.plan.listeners = list(filter(follows_epochs, datasets_in(self.dataset) if datasets else ()))
+        parts = datasets_in(self.dataset) if datasets else []
+        self.plan.listeners = [part for part in parts if follows_epochs(part) and id(part) not in spared]
         listeners = list(self.plan.listeners)
         for member in self.members:
             member.set_epoch(epoch, datasets)
         if self.ordering is not None:
-            self.ordering.set_epoch(epoch)
+            self.ordering.set_epoch(epoch, spared)
         elif not is_torch_loader(self.loader):
             samplers = samplers_in(getattr(self.loader, "sampler", None), getattr(self.loader, "batch_sampler", None))
             listeners += filter(follows_epochs, samplers + (datasets_in(self.loader) if datasets else []))
-        for listener in {id(listener): listener for listener in listeners}.values():
+        for listener in {id(listener): listener for listener in listeners if id(listener) not in spared}.values():
             listener.set_epoch(epoch)
 
     def prepare_pass(self, cycle: int) -> None:
@@ -153,8 +157,8 @@ class Feed:
         else:  # never by rank: a stream that shuffles and then takes every n-th item needs the same draws everywhere
             self.plan.pass_seed = mix(self.seed, self.epoch, cycle)
         self.plan.error = None
-        for splitter in self.splitters:
-            splitter.begin_pass(mix(self.shard_seed, self.epoch, cycle))
+        for number, splitter in enumerate(self.splitters):
+            splitter.begin_pass(*(mix(seed, number, self.epoch, cycle) for seed in self.shard_seeds))
         for member in self.members:
             member.prepare_pass(cycle)
         if self.copy is not None:

@@ -76,6 +76,19 @@ def _check_sources(feed: Feed, sightings: list[Any]) -> bool:
     return changed
 
 
+def compare_batches(feed: Feed, digests: list[int], batch: Any) -> None:
+    """Workers take turns, so the first two batches of a stream are equal if each worker reads all of it."""
+    if feed.tally.workers > 1 and not feed.splitters:
+        digests.append(fingerprint(batch))
+        if digests[1:] == digests[:1] != [fingerprint([])]:
+            feed.tally.workers_repeat = True
+            feed.context.warn(
+                "unsplit",
+                f"The first two workers of {feed.name} gave the same batch, so each sample is used"
+                f" {feed.tally.workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
+            )
+
+
 def compare_workers(feed: Feed) -> None:
     if any(splitter.workers_disagree() for splitter in feed.splitters):
         feed.context.warn(

@@ -19,6 +19,7 @@ class Lap:
     def __init__(self, steps: Iterable[Step], epoch: int, key: int, number: int = 0, computed: bool = False) -> None:
         self.epoch, self.key = epoch, key
         self.head: int | None = None  # a digest of the order's first entries, if a sampler drew them
+        self.lazy = False  # the sampler is asked only when its batch is due
         self.followed = False  # a pass reads along
         self.claimed = False  # a loader has begun to read
         self._steps, self._number, self._computed = iter(steps), number, computed

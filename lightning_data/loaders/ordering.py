@@ -1,7 +1,7 @@
 """The global order of one indexable loader, epoch by epoch, and this rank's share of it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import chain, islice, tee
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_data.loaders.lap import Lap
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Layout, Tail
-from lightning_data.order.tails import opening_size
+from lightning_data.order.tails import cut_again, fill, opening_size
 from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.workers import generators
 from lightning_data.workers.jobs import Ticket
@@ -39,7 +39,9 @@ class Ordering:
         self.pads_for_users = False  # code that iterates the loader by itself gets equal batches, as on stock
         self.eager = False  # draw each pass whole, since the loader may ask for indices from another thread
         self.continuous = False  # passes follow one another without regard to epochs
+        self.prefetched = False  # by workers
         self.seed = 0
+        self.generator_salt = ""
         self.fetch_seed = 0
         self.generator_states = [generators.encode(held) for held in generators_in(samplers_in(self.sampler))]
         self.epoch = 0
@@ -89,19 +91,28 @@ class Ordering:
         entries = self.entries()
         return entries is not None and bool(opening_size(entries, self.layout, self.tail))
 
+    @property
+    def shows_opening(self) -> bool:
+        """The loader's length counts it, since users divide their sums by that."""
+        return self.pads_for_users and self.has_opening
+
     def _key(self, epoch: int, cycle: int) -> int:
         return mix(self.seed, "order", *((0, 0) if self.fixed else (epoch, cycle)))
 
     def _new_draw(self, sampler: Any, epoch: int, cycle: int) -> Draw:
-        first = self.fixed or epoch == cycle == 0  # it follows the user's generators; later ones derive from them
-        key = mix(self._key(epoch, cycle), str(self.generator_states))
-        return Draw(sampler, key, self.generator_states if first else None)
+        """The first pass follows the generators that the sampler holds. Later ones derive from those alone."""
+        when = (0, 0) if self.fixed else (epoch, cycle)
+        states = self.generator_states if when == (0, 0) and not self.generator_salt else None
+        return Draw(
+            sampler, self._key(epoch, cycle), states, mix(str(self.generator_states), self.generator_salt, *when)
+        )
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, spared: Container[int] = ()) -> None:
         self.epoch, self._reshuffles = epoch, None
         self._unarmed = self._unarmed if self.continuous else 0
         self._draw = self._new_draw(self.sampler, epoch, 0)
-        self._draw.set_epoch(samplers_in(self._decoy, self.source.whole), 0 if self.fixed else epoch)
+        samplers = [each for each in samplers_in(self._decoy, self.source.whole) if id(each) not in spared]
+        self._draw.set_epoch(samplers, 0 if self.fixed else epoch)
 
     def prefix(self) -> int:
         """A digest of how the order begins, taken from a copy of the sampler."""
@@ -114,14 +125,19 @@ class Ordering:
         count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
         return fingerprint([draw.length(), *islice(draw.entries(count), count)])
 
-    def lap(self, cycle: int, start: int = 0, number: int = 0, tail: Tail | None = None) -> Lap:
-        """A pass that the caller follows. ``start`` counts entries, and ``number`` this rank's batches."""
+    def lap(
+        self, cycle: int, start: int = 0, number: int = 0, tail: Tail | None = None, head: int | None = None
+    ) -> Lap:
+        """A pass that the caller follows. ``start`` counts entries, and ``number`` this rank's batches.
+
+        The lap has the ``head`` that is given, if its order begins in that way.
+        """
         draw = None
         if not self.is_computed:
             draw = self._draw_for(cycle)
             self.history = {epoch: (laps, _asked(last)) for epoch, (laps, last) in self.history.items()}
             self.history[self.epoch] = cycle + 1, draw
-        lap = self._lap(self.epoch, cycle, draw, start, number, tail or self.tail)
+        lap = self._lap(self.epoch, cycle, draw, start, number, tail or self.tail, head)
         lap.followed = True
         return lap
 
@@ -133,17 +149,21 @@ class Ordering:
             draw.set_epoch(samplers_in(self.source.whole), self.epoch + cycle * _CYCLE_EPOCHS)
         return draw
 
-    def _lap(self, epoch: int, cycle: int, draw: Draw | None, start: int, number: int, tail: Tail) -> Lap:
+    def _lap(
+        self, epoch: int, cycle: int, draw: Draw | None, start: int, number: int, tail: Tail, known: int | None = None
+    ) -> Lap:
         layout, key = self.layout, mix(self.fetch_seed, 0 if self.same_draws else epoch, cycle)
         if draw is None:
             order = computed_order(self.sampler, self._key(epoch, cycle))
             assert order is not None
             return Lap(deal(order, layout, tail, start), self.epoch, key, number, computed=True)
+        # Where torch would not read ahead, a sampler may react to the last step, or prepare its dataset for the next.
+        length = draw.length() if self.replicas == 1 and not (self.prefetched or self.eager) else None
         entries = draw.entries(layout.span)
-        head = list(islice(entries, _HEAD))
+        head, digest = _head(entries, _HEAD if length is None else min(_HEAD, layout.span), known)
         rest = list(entries) if self.eager and draw.length() is not None else entries
-        lap = Lap(deal(chain(head, rest), layout, tail, start), self.epoch, key, number)
-        lap.head = fingerprint(head)
+        lap = Lap(deal(chain(head, rest), layout, tail, start, length), self.epoch, key, number)
+        lap.head, lap.lazy = digest, length is not None
         return lap
 
     def _reshuffles_by_epoch(self) -> bool:
@@ -177,7 +197,10 @@ class Ordering:
             epoch, cycle = 0 if self.continuous else self.epoch, -self._unarmed
             self._unarmed += 1
             draw = None if self.is_computed else self._new_draw(self.sampler, epoch, cycle)
-            lap = self._lap(epoch, cycle, draw, 0, 0, Tail.PAD if self.pads_for_users else self.tail)
+            opens = self.shows_opening
+            lap = self._lap(epoch, cycle, draw, 0, 0, Tail.PAD if self.pads_for_users and not opens else self.tail)
+            if opens:
+                lap = Lap(cut_again(lap.remaining(), self.layout, fill), lap.epoch, lap.key, computed=self.is_computed)
         yield from lap.tickets(arrays)
 
     def past(self, before: int) -> list[list[int]]:
@@ -218,6 +241,16 @@ class Ordering:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_draw": None, "_armed": None, "history": {}}
+
+
+def _head(entries: Iterator[Any], size: int, known: int | None) -> tuple[list[Any], int]:
+    """The first entries and their digest, or ``known`` if that is the digest of any few of them."""
+    head = list(islice(entries, size))
+    for count in range(1, _HEAD + 1) if known is not None else ():
+        head += islice(entries, max(count - len(head), 0))
+        if (digest := fingerprint(head[:count])) == known:
+            return head, digest
+    return head, fingerprint(head)
 
 
 def _asked(last: Draw | int) -> int:

@@ -31,6 +31,7 @@ class Pass:
         self.feed, self.position, self.cap = feed, position, cap
         self.step: Step | None = None  # of the batch taken last, if known
         self.lap: Lap | None = None
+        self.foresees = False  # the last batch must be known as such, even if a sampler is shorter than it says
         self._ranks = ranks
         self._agrees = ranks.size > 1 and not feed.level
         self._verdict: bool | None = None
@@ -74,8 +75,9 @@ class Pass:
 
     def _open_lap(self, start: int, number: int, tail: Tail | None) -> Lap:
         assert self.feed.ordering is not None
-        lap = self.feed.ordering.lap(self.position.cycle, start, number, tail)
-        if self.position.batches and self.position.head not in (None, lap.head):
+        head = self.position.head if self.position.batches else None
+        lap = self.feed.ordering.lap(self.position.cycle, start, number, tail, head)
+        if head not in (None, lap.head):
             raise RuntimeError(
                 f"Cannot resume {self.feed.name} inside its epoch: the sampler's order began with digest"
                 f" {self.position.head} and now begins with {lap.head}. Its settings have changed, or it draws from a"
@@ -177,6 +179,12 @@ class DealtPass(Pass):
                 f"The sampler of {self.feed.name} gave all ranks one order at first and now gives them different ones,"
                 " so samples may be repeated or missed. Update it with the same values on every rank.",
             )
+
+    def may_have_more(self, read_ahead: bool) -> bool:
+        if self.lap.lazy and not (self.foresees or self._agrees) and self._verdict is None and self.step:
+            if not self.step.last:
+                return self.cap is None or self.position.batches < self.cap
+        return self.more()
 
     def _has_batch(self) -> bool:
         step = self.lap.upcoming()

@@ -91,7 +91,7 @@ class RankBatchSampler(_StandIn):
     def __len__(self) -> int:
         if (steps := self._ordering.steps()) is None:
             raise self._unsized()
-        return steps
+        return steps + self._ordering.shows_opening
 
 
 class RankSampler(_StandIn):

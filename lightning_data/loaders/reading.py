@@ -55,6 +55,7 @@ class ReadPass(Pass):
         self._finished = self._started = False
         self._scope: Seeded | None = None
         self._held: list[Any] = []
+        self._digests: list[int] = []  # of the first batches
         self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
         self._echoes = False  # the loader hands out a batch more than once
 
@@ -115,7 +116,7 @@ class ReadPass(Pass):
         feed.prepare_pass(target.cycle)
         own = target.own if self._keeper else None
         self._read_to = target._replace(batches=0, entries=None, head=None)
-        self._samples, self._finished = 0, False
+        self._samples, self._finished, self._digests = 0, False, []
         if feed.ordering is not None and not feed.continuous:
             if target.entries is not None:
                 self._read_to = target
@@ -218,6 +219,8 @@ class ReadPass(Pass):
         )
         if position.batches == 1 and self.lap is None and feed.context.stage == "train":
             position = position._replace(head=fingerprint(batch))
+        if position.batches <= 2 and self.lap is None:
+            first_batches.compare_batches(feed, self._digests, batch)
         if self._keeper is not None:
             random = self._scope.state if isinstance(self._scope, Private) else None
             position = position._replace(own=self._keeper.after_batch(position.batches, random, position.own))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_data.loaders.anatomy import Stateful, datasets_in
+from lightning_data.loaders.anatomy import Stateful, datasets_in, is_torch_loader
 from lightning_data.loaders.native_splits import is_split_throughout
 from lightning_data.loaders.splitter import Splitter, WatchedInfo
 
@@ -59,7 +59,8 @@ class SizedShardedStream(ShardedStream[T]):
         return self._splitter.length()
 
 
-def splitters_in(dataset: object) -> list[Splitter]:
+def splitters_of(loader: Any) -> list[Splitter]:
+    dataset = loader.dataset if is_torch_loader(loader) else loader
     return [part._splitter for part in datasets_in(dataset) if isinstance(part, ShardedStream)]
 
 

@@ -5,6 +5,7 @@ shuffles is split correctly. Each notes digests of the first items, by which ran
 """
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import ChainDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker  # the only way to change what `get_worker_info` returns
 
 from lightning_data.loaders.anatomy import datasets_in, follows_epochs, generators_in, length_of
@@ -25,7 +26,7 @@ from lightning_data.workers import generators
 from lightning_data.workers.seeding import Private, Snapshot, swapping
 
 _ITEMS, _FIELDS = 8, 8  # how much of a stream's beginning is compared
-_EPOCH, _SEED, _BY_RANK = range(3)
+_EPOCH, _SEED, _HELD_SEED, _BY_RANK = range(4)
 
 Sighting = list[list[int]]  # for each item, a digest of each field
 
@@ -59,6 +60,15 @@ class WatchedInfo:
             torch_worker._worker_info = before
 
 
+@dataclass
+class _Reading:
+    """Of one iterator: a stream may be in two loaders at once."""
+
+    scope: Private | None = None
+    count: int = 0
+    spent: bool = False  # the source has ended, and may have rewound itself, but the pass has not
+
+
 class Splitter:
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -69,22 +79,27 @@ class Splitter:
         self._native: Any = None
         self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
         self._notes: torch.Tensor | None = None  # of the first two workers: items seen, who splits, digests
-        self._count = 0
-        self._spent = False  # the source has ended, and may have rewound itself, but the pass has not
-        self._scope: Private | None = None
+        self._origin: int | None = None
+        self._latest = _Reading()
         self._loaded: dict[str, Any] | None = None
 
     def bind(self, place: Place) -> None:
         if self._board is None:
             with torch.inference_mode(False):  # they are written to outside it too
-                self._board = torch.tensor([-1, 0, 1], device="cpu").share_memory_()
+                self._board = torch.tensor([-1, 0, 0, 1], device="cpu").share_memory_()
                 self._notes = torch.zeros(2, 1 + _ITEMS, _FIELDS, dtype=torch.int64, device="cpu").share_memory_()
         if place != self.place:
             self.place, self._native = place, None
 
-    def begin_pass(self, seed: int) -> None:
+    def origin(self) -> int:
+        """A digest of the generators that the source holds, as the user seeded them."""
+        if self._origin is None:
+            self._origin = fingerprint(list(map(generators.get_state, generators_in(datasets_in(self.source)))))
+        return self._origin
+
+    def begin_pass(self, seed: int, held_seed: int) -> None:
         assert self._board is not None
-        self._board[_SEED] = seed
+        self._board[_SEED], self._board[_HELD_SEED] = seed, held_seed
 
     def leave_ranks_alone(self) -> None:
         assert self._board is not None
@@ -142,50 +157,28 @@ class Splitter:
         loaded, self._loaded = self._loaded, None
         if self._native is not None or (self._board is None and place.replicas * workers == 1):
             return iter(stream)
-        self._spent = bool(loaded and loaded["spent"])
-        seed = self._seed(info, place)
-        self._scope, self._count = Private(seed), loaded["count"] if loaded else 0
+        seed, held_seed = self._seeds(info, place)
+        scope = Private(seed)
+        reading = self._latest = _Reading(scope, loaded["count"], loaded["spent"]) if loaded else _Reading(scope)
         if loaded and loaded["random"]:
-            self._scope.continue_from(Snapshot(*loaded["random"]))
+            scope.continue_from(Snapshot(*loaded["random"]))
         elif not loaded:
             for number, held in enumerate(generators_in(datasets_in(stream))):
-                generators.reseed(held, seed + number)
+                generators.reseed(held, held_seed + number)
         if has_shard_method(stream):
             part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
-            return self._read(part, Place(), 0, 1, WatchedInfo(info, id=0, num_workers=1, seed=seed), None)
+            return _read(part, reading, Place(), 0, 1, WatchedInfo(info, id=0, num_workers=1, seed=seed), None)
         notes = self._notes[info.id if info else 0] if self._notes is not None and (not info or info.id < 2) else None
-        return self._read(stream, place, worker, workers, WatchedInfo(info, seed=seed + worker), notes)
+        if loaded and notes is not None:  # ranks go on at different items, so they repeat their earlier verdict
+            _note(notes, 0, None if loaded["by_rank"] else self.place and self.place.rank, False)
+            notes = None
+        return _read(stream, reading, place, worker, workers, WatchedInfo(info, seed=seed + worker), notes)
 
-    def _seed(self, info: Any, place: Place) -> int:
+    def _seeds(self, info: Any, place: Place) -> tuple[int, int]:
         if self._board is not None:
-            return int(self._board[_SEED])
-        return mix(self._epoch or 0) if place.replicas > 1 else mix(info.seed - info.id)  # outside our Trainer
-
-    def _read(
-        self, stream: Any, place: Place, worker: int, workers: int, info: WatchedInfo, notes: torch.Tensor | None
-    ) -> Iterator[Any]:
-        assert self._scope is not None
-        scope, source, seen, ended = self._scope, _lazily(stream), 0, self._spent
-        while not ended:
-            kept: list[Any] = []
-            with swapping, scope, info.shown():
-                for item in source:
-                    if not seen and info.counted:
-                        worker, workers = 0, 1
-                    if notes is not None and seen < _ITEMS:
-                        _note(notes, seen, item, info.counted or self.split_by_init)
-                    seen += 1
-                    if _owner(self._count, place, workers) == (place.rank, worker):
-                        kept.append(item)
-                    self._count += 1
-                    if kept and (self._count > 1 or place.replicas == 1 or (place.blocks and place.batch_size > 1)):
-                        break
-                    if kept:  # ranks need two items to compare. The stream may refill this one for the next.
-                        kept = [copy.deepcopy(item)]
-                else:
-                    ended = self._spent = True
-            yield from kept
-        self._spent = get_worker_info() is not None  # other workers may go on, and a restored worker is read again
+            return int(self._board[_SEED]), int(self._board[_HELD_SEED])
+        seed = mix(self._epoch or 0) if place.replicas > 1 else mix(info.seed - info.id)  # outside our Trainer
+        return seed, seed
 
     def sighting(self, worker: int = 0) -> Sighting:
         if self._notes is None:
@@ -200,8 +193,9 @@ class Splitter:
         return compare([first, second]) == ("same" if self._notes[0, 0, 1] else "different")
 
     def state_dict(self) -> dict[str, Any]:
-        random = self._scope and self._scope.state and list(self._scope.state)
-        own = {"count": self._count, "spent": self._spent, "random": random}
+        reading = self._latest
+        random = reading.scope and reading.scope.state and list(reading.scope.state)
+        own = {"count": reading.count, "spent": reading.spent, "random": random, "by_rank": self._where() == self.place}
         return self._loaded or {"source": self.stream().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -213,8 +207,55 @@ class Splitter:
         return {**vars(self), "place": self._where() if unbound else self.place}
 
 
-def _lazily(stream: Any) -> Iterator[Any]:
-    yield from stream
+def _read(
+    stream: Any,
+    reading: _Reading,
+    place: Place,
+    worker: int,
+    workers: int,
+    info: WatchedInfo,
+    notes: torch.Tensor | None,
+) -> Iterator[Any]:
+    assert reading.scope is not None
+    source, seen, ended = _watched(stream, info, workers), 0, reading.spent
+    while not ended:
+        kept: list[Any] = []
+        with swapping, reading.scope, info.shown():
+            for item in source:
+                if notes is not None and seen < _ITEMS:
+                    _note(notes, seen, item, info.counted or (workers == 1 and get_worker_info() is not None))
+                seen += 1
+                own, among = (0, 1) if info.counted else (worker, workers)
+                if _owner(reading.count, place, among) == (place.rank, own):
+                    kept.append(item)
+                reading.count += 1
+                if kept and (reading.count > 1 or place.replicas == 1 or (place.blocks and place.batch_size > 1)):
+                    break
+                if kept:  # ranks need two items to compare. The stream may refill this one for the next.
+                    kept = [copy.deepcopy(item)]
+            else:
+                ended = reading.spent = True
+        yield from kept
+    reading.spent = get_worker_info() is not None  # other workers may go on, and a restored worker is read again
+
+
+def _watched(stream: Any, info: WatchedInfo, workers: int) -> Iterator[Any]:
+    """While an item is out, ``info.counted`` says whether it comes from code that splits itself over workers."""
+    if getattr(type(stream), "__iter__", None) is ChainDataset.__iter__:
+        for member in stream.datasets:
+            info.counted = False
+            yield from _watched(member, info, workers)
+        return
+    split = None
+    for item in stream:
+        if split is False and info.counted and workers > 1:
+            warnings.warn(
+                f"`{type(stream).__name__}` begins to split itself over workers after its first items, and is taken to"
+                " do so from there on. If only a part of it does, wrap each of its parts in `shard(...)` instead.",
+                stacklevel=1,
+            )
+        split = info.counted
+        yield item
 
 
 def _tell(stream: Any, epoch: int) -> None:
@@ -232,7 +273,8 @@ def _owner(position: int, place: Place, workers: int) -> tuple[int, int]:
 
 
 def _note(notes: torch.Tensor, number: int, item: Any, splits_itself: bool) -> None:
-    digests = [fingerprint(leaf) for leaf in islice(leaves(item), _FIELDS)]
+    fields = leaves(item)
+    digests = [*map(fingerprint, islice(fields, _FIELDS - 1)), fingerprint(list(fields))]
     notes[1 + number] = torch.tensor(digests + [0] * (_FIELDS - len(digests)))
     notes[0, 0], notes[0, 1] = number + 1, int(splits_itself)
 

@@ -54,7 +54,7 @@ def store(feed: Feed, position: Position, epoch: int) -> dict[str, Any]:
         "shape": shape(feed),
         "global": ordering is not None and (feed.dealt or feed.context.replicas == 1),
         "seed": feed.seed,
-        "shard_seed": feed.shard_seed,
+        "shard_seeds": feed.shard_seeds,
         "cycle": position.cycle,
         "batches": position.batches,
         "entries": position.entries,
@@ -78,7 +78,7 @@ def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
     """Before the epoch is set."""
     if not record.get("foreign") or feed.context.own_seed == feed.context.shared_seed:
         feed.reseed(record["seed"])
-    feed.shard_seed = record["shard_seed"]
+    feed.shard_seeds = record["shard_seeds"]
     ordering = feed.ordering
     if ordering is not None and (holder := generator_holder([feed.dataset, feed.loader.collate_fn])) is not None:
         feed.context.warn(

@@ -17,11 +17,13 @@ from lightning_data.order.tails import last_steps, step_over
 _CHUNK = 2**13  # indices computed at a time
 
 
-def deal(order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int = 0) -> Iterator[Step]:
-    """This rank's steps, from entry ``start`` of the order on."""
+def deal(
+    order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int = 0, length: int | None = None
+) -> Iterator[Step]:
+    """This rank's steps, from entry ``start`` of the order on. Given a ``length``, a lone rank does not look ahead."""
     if isinstance(order, Computed):
         return _deal_computed(order, layout, tail, start)
-    return _deal_drawn(iter(order), layout, tail, start)
+    return _deal_drawn(iter(order), layout, tail, start, length if layout.replicas == 1 else None)
 
 
 def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
@@ -53,11 +55,16 @@ def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> I
     yield from last_steps(group, spare, layout, tail, last, order.length - stop)
 
 
-def _deal_drawn(entries: Iterator[Any], layout: Layout, tail: Tail, start: int) -> Iterator[Step]:
+def _deal_drawn(entries: Iterator[Any], layout: Layout, tail: Tail, start: int, length: int | None) -> Iterator[Step]:
     span, mine = layout.span, layout.slice(layout.rank)
     head = list(islice(entries, span if layout.blocks else layout.replicas))
     rest = islice(chain(head, entries), start, None)
-    group, following = list(islice(rest, span)), list(islice(rest, span))
+    group = list(islice(rest, span))
+    while length is not None and len(group) == span and layout.usable(max(length - start, 0), tail) > span:
+        start += span
+        yield layout.step(group, start)
+        group = list(islice(rest, span))
+    following = list(islice(rest, span))
     while layout.usable(len(following), tail):
         if layout.held_back(len(following), tail):
             group, following = group + following, []

@@ -47,6 +47,7 @@ def assert_trains(build, shuffles=True, padding=0, dropped=0, times=1, **setting
         assert (wanted - got).total() <= dropped, f"epoch {epoch} misses {wanted - got}"
         assert len(kit.batches(epoch=epoch, rank=0)) == len(kit.batches(epoch=epoch, rank=1))
         extra, missing = extra + (got - wanted).total(), missing + (wanted - got).total()
+    extra = extra if settings.get("use_distributed_sampler", True) else None  # the report cannot know
     assert (row["samples"], row["repeated"], row["dropped"]) == (len(samples()), extra, missing)
     assert (samples(epoch=0, rank=0) != samples(epoch=1, rank=0)) == shuffles
     return row

@@ -236,3 +236,40 @@ def test_a_loop_of_the_users_over_the_trainers_loader_has_equal_batches():
 
     trainer().test(Loops(), DataLoader(Ids(5)), verbose=False)
     assert sorted(batches("own")) == [[0, 2, 4], [1, 3, 0]]
+
+
+@pytest.mark.parametrize("samples", [100, 101, 129])
+def test_a_loaders_length_is_its_number_of_steps_for_the_trainer_and_for_users_loops(samples):
+    class Divides(Recorder):
+        def on_test_epoch_end(self):
+            loader = self.trainer.test_dataloaders
+            note("lengths", length=len(loader), own=len(list(loader)), steps=len(batches(rank=self.global_rank)))
+
+    trainer().test(Divides(), DataLoader(Ids(samples), 64), verbose=False)
+    assert [len(set(record.values())) for record in notes("lengths")] == [1, 1]
+
+
+def gathered(module, batch):
+    return module.all_gather(batch)
+
+
+def test_a_step_that_gathers_only_on_its_last_batch():
+    class Sometimes(Recorder):
+        def test_step(self, batch, batch_idx):
+            self.log("mean", batch.float().mean(), sync_dist=True)
+            if batch_idx == 4:
+                gathered(self, batch)
+
+    assert trainer().test(Sometimes(), DataLoader(Ids(9)), verbose=False) == [{"mean": 4.0}]
+
+
+@pytest.mark.parametrize(("samples", "warnings"), [(5, 1), (6, 0)])
+def test_interleaving_gathered_objects_of_unequal_length_is_reported(samples, warnings):
+    class Interleaves(Recorder):
+        def on_test_epoch_end(self):
+            parts = [None, None]
+            torch.distributed.all_gather_object(parts, seen(rank=self.global_rank))
+            note("pairs", count=len(list(zip(*parts, strict=False))))
+
+    trainer().test(Interleaves(), DataLoader(Ids(samples), 2), verbose=False)
+    assert len(warned("`zip` over the ranks")) == warnings

@@ -81,3 +81,30 @@ def test_a_loop_resumes_from_every_step(loader):
     launch(all_loops)
     for step in range(1, 7):
         assert notes(f"from {step}", rank=1) == notes("whole", rank=1)[step:]
+
+
+@pytest.mark.parametrize(("by_hand", "wanted"), [(True, [5, 6]), (False, [0, 1])])
+def test_a_dataset_gets_the_epoch_unless_the_loop_sets_it(by_hand, wanted):
+    class Epochs(Ids):
+        number = 0
+
+        def set_epoch(self, epoch):
+            self.number = epoch
+
+        def __getitem__(self, i):
+            return self.number
+
+    data, got = Epochs(1), []
+    data.set_epoch(0)
+    loader = setup_dataloaders(Fabric(accelerator="cpu"), DataLoader(data))
+    for epoch in (5, 6):
+        if by_hand:
+            data.set_epoch(epoch)
+        got += map(int, loader)
+    assert got == wanted
+
+
+def test_loaders_that_are_not_split_have_orders_of_their_own():
+    loaders = [DataLoader(Ids(40), 40, shuffle=True) for _ in range(2)]
+    first, second = setup_dataloaders(Fabric(accelerator="cpu"), *loaders, use_distributed_sampler=False)
+    assert not torch.equal(*first, *second)

@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from lightning_data import CombinedLoader, CycleIterator, shard
 from tests.conformance import Noisy, SavesIn, assert_resumes_anywhere
@@ -54,6 +61,33 @@ class Counts:
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class Cursor(IterableDataset):
+    """A stream with a state. It may split itself over ranks."""
+
+    def __init__(self, splits):
+        self.splits, self.next = splits, 0
+
+    def __iter__(self):
+        while self.next < 6:
+            self.next += 1
+            yield self.next + 100 * self.splits * (torch.distributed.is_initialized() and torch.distributed.get_rank())
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class KeepsState(DataLoader):
+    def state_dict(self):
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state):
+        self.dataset.load_state_dict(state)
 
 
 class Mixes(DataLoader):
@@ -115,6 +149,11 @@ def test_two_ranks_resume_at_every_step(name):
             torch.rand(self.global_rank)
 
     assert_resumes_anywhere(LOADERS[name], ranks=2, model=OwnDropout)
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_sharded_stream_with_a_state_is_split_as_before_the_checkpoint(splits):
+    assert_resumes_anywhere(lambda: KeepsState(shard(Cursor(splits)), 1 + splits), ranks=2, max_epochs=1)
 
 
 def test_three_ranks_with_their_own_sampler_resume():

@@ -269,3 +269,27 @@ def test_set_epoch_reaches_nested_samplers_once_and_datasets_in_persistent_worke
     trainer(1, max_epochs=3).fit(Recorder(), loader)
     assert batches() == [[0, 0], [1, 1], [2, 2]]
     assert [record["epoch"] for record in notes("told")] == [0, 1, 2]
+
+
+def test_on_one_device_without_workers_a_sampler_is_asked_only_when_its_batch_is_due():
+    class Scaled(Ids):
+        scale = steps = 0
+
+        def __getitem__(self, i):
+            return self.scale + i
+
+    class Reacts:
+        def __iter__(self):
+            for data.scale in (100, 200, 300, 400):
+                yield [data.steps]
+
+        def __len__(self):
+            return 4
+
+    class Tells(Recorder):
+        def on_train_batch_end(self, *_):
+            data.steps += 1
+
+    data = Scaled(9)
+    trainer(1).fit(Tells(), DataLoader(data, batch_sampler=Reacts()))
+    assert seen() == [100, 201, 302, 403]

@@ -243,3 +243,38 @@ def test_the_length_is_read_each_epoch_and_iter_is_called_once_after_the_hook():
     trainer(1, max_epochs=3).fit(Sets(), DataLoader(Grows(1), num_workers=1), DataLoader(Ids(1)))
     assert [record["step"] for record in notes("run", stage="val")] == [4, 10, 12]
     assert len(notes("iter")) == 3
+
+
+class OverWorkers(Stream):
+    def __iter__(self):
+        return iter(self.ids[get_worker_info().id :: get_worker_info().num_workers])
+
+
+@pytest.mark.parametrize("kinds", [(Stream, OverWorkers), (OverWorkers, Stream)])
+def test_a_chain_whose_members_split_in_different_ways(kinds):
+    chain = ChainDataset([kinds[0](20), kinds[1](20, 40)])
+    trainer().test(Recorder(), DataLoader(shard(chain), 2, num_workers=2), verbose=False)
+    assert_once(seen(), range(40))
+
+
+def test_a_stream_that_splits_itself_is_recognised_by_any_part_of_its_items():
+    class Prompts(Stream):
+        def __iter__(self):
+            return ({"tokens": [*range(20), i]} for i in self.ids[get_rank() :: 2])
+
+    loader = DataLoader(shard(Prompts(16)), 2, collate_fn=lambda rows: torch.tensor([r["tokens"][-1] for r in rows]))
+    trainer().fit(Recorder(), loader)
+    assert_once(seen(), range(16))
+
+
+def test_one_sharded_stream_can_be_read_by_two_loaders_at_once():
+    stream = shard(Stream(24))
+    trainer(val_check_interval=2).fit(Validating(), DataLoader(stream, 2), DataLoader(stream, 5))
+    assert_once(seen(stage="train"), range(24))
+
+
+def test_workers_that_each_read_the_whole_stream_are_reported():
+    run = trainer(1)
+    run.fit(Recorder(), DataLoader(Stream(8), 2, num_workers=2))
+    (row,) = run.data_report()
+    assert len(warned("shard(")) == 1 and (row["samples"], row["repeated"]) == (16, 8) and "shard" in row["advice"]

@@ -1,0 +1,68 @@
+"""Two loaders draw alike exactly where they would in torch."""
+
+import random
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+
+from lightning_data import Trainer, shard
+from tests.kit import Ids, Recorder, Stream, note, notes, trainer
+
+
+class Pairs(Recorder):
+    def training_step(self, batch, batch_idx):
+        note("pairs", epoch=self.current_epoch, ids=[part.tolist() for part in batch])
+        return self.weight.sum()
+
+
+class Draws(Stream):
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        return iter(torch.randperm(40, generator=self.generator).tolist())
+
+
+LOADERS = {
+    "shuffle": lambda generator, wrap: DataLoader(Ids(40), 40, shuffle=True, generator=generator),
+    "weighted": lambda generator, wrap: DataLoader(
+        Ids(40), 40, sampler=WeightedRandomSampler([1] * 40, 40, True, generator)
+    ),
+    "subset": lambda generator, wrap: DataLoader(Ids(40), 40, sampler=SubsetRandomSampler(range(40), generator)),
+    "stream": lambda generator, wrap: DataLoader(wrap(Draws(generator)), 40),
+}
+GENERATORS = {
+    "none": lambda: [None, None],
+    "one": lambda: [torch.Generator().manual_seed(1)] * 2,
+    "equal seeds": lambda: [torch.Generator().manual_seed(1) for _ in range(2)],
+    "other seeds": lambda: [torch.Generator().manual_seed(seed) for seed in (1, 2)],
+}
+
+
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+@pytest.mark.parametrize("generators", GENERATORS)
+def test_two_loaders_are_aligned_only_by_separate_generators_with_one_seed(make, generators):
+    for kind, wrap in ((pl.Trainer, lambda stream: stream), (Trainer, shard)):
+        trainer(1, kind=kind, max_epochs=2).fit(Pairs(), [make(each, wrap) for each in GENERATORS[generators]()])
+    pairs = [record["ids"] for record in notes("pairs")]
+    assert [first == second for first, second in pairs] == [generators == "equal seeds"] * 4
+    assert pairs[2][0] != pairs[3][0]
+
+
+def test_sharded_validation_data_is_not_the_training_data():
+    class Synthetic(Stream):
+        def __init__(self, seed):
+            self.generator = np.random.default_rng(seed)
+
+        def __iter__(self):
+            return (int(self.generator.integers(10**6)) if i % 2 else random.randrange(10**6) for i in range(8))
+
+    class Validates(Recorder):
+        def validation_step(self, batch):
+            self.record("val", batch)
+
+    trainer().fit(Validates(), DataLoader(shard(Synthetic(1)), 2), DataLoader(shard(Synthetic(2)), 2))
+    assert len({i for record in notes("run") for i in record["ids"]}) == 16
