@@ -26,6 +26,7 @@ from lightning_data.loaders.ordering import Ordering
 from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_iterators, original_of
 from lightning_data.loaders.sharding import WatchedInit, splitters_of
 from lightning_data.loaders.splitter import Place
+from lightning_data.loaders.user_state import counters
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
 
@@ -34,6 +35,7 @@ def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], A
     """A collective. ``process`` is the strategy's hook."""
     feed = unwrap(loader, context)
     find_order(feed)
+    feed.counters = counters(feed.original, feed.ordering and feed.ordering.sampler)
     choose_seed(feed)
     choose_shard_seeds(feed)
     compare_kinds(feed)
@@ -170,7 +172,7 @@ def copy_for_rank(feed: Feed) -> None:
         return  # it keeps its position in itself, where the user's code may look for it
     if isinstance(loader.dataset, IterDataPipe):
         return  # torch's iterator splits and seeds these by their type
-    plan.own_threads = has_own_iter(loader)
+    plan.own_threads, plan.own_iterator = has_own_iter(loader), has_own_iterator(loader)
     plan.keep_workers = bool(held_iterators(loader))
     if feed.splitters:
         plan.wrap_init = partial(WatchedInit, feed.splitters)

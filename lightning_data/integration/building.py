@@ -51,7 +51,7 @@ class Loaders:
 
     def _state_dicts(self) -> list[Any]:
         """For stock Lightning, should it open our checkpoint. The state of a loader that we seek in is no use to it."""
-        if any(feed.ordering is not None and hasattr(feed.loader, "state_dict") for feed in self.feeds):
+        if any(feed.plan.own_iterator and hasattr(feed.loader, "state_dict") for feed in self.feeds):
             return []
         return super()._state_dicts()  # type: ignore[misc]
 
@@ -110,7 +110,9 @@ def build(trainer: Any, stage: Stage, source: Any, pad: bool) -> Any:
     loaders.custom, run.feeds[stage] = custom, loaders.feeds
     for old, new in zip(earlier, loaders.feeds, strict=False):
         if old.ordering and new.ordering and old.ordering.sampler is new.ordering.sampler:
-            new.ordering.history = old.ordering.history
+            new.ordering.history, new.counters = old.ordering.history, old.counters
+        if old.ordering is None and old.dataset is new.dataset is not None:
+            new.counters = old.counters
         if old.original is new.original:
             new.start = old.start
     return loaders

@@ -154,6 +154,8 @@ class CheckpointsMixin:
                 ' the ranks, with `ModelCheckpoint(every_n_train_steps=...)`, or use `strategy="ddp"`.'
             )
             return
+        if trainer.fit_loop.epoch_progress.current.processed - state["epoch"] not in (0, 1):
+            return  # the user has set Lightning's epoch anew, so our position is that of another run
         _warn_of_losses(trainer, state)
         trainer.fit_loop.resume = Resume(trainer, state)
 

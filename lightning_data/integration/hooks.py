@@ -12,24 +12,24 @@ from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.buffers import find_buffers
 from lightning_data.ranks.fingerprint import fingerprint
 
-_SMALL = 2**12  # elements of a tensor that a hook may plausibly schedule, such as a temperature
-
 
 @contextmanager
 def checkpointed_state_kept(trainer: Any) -> Iterator[None]:
     """Around a hook that runs a second time: the checkpoint already holds what it did to these."""
-    module = trainer.lightning_module
-    tensors = {name: t.clone() for name, t in _small_tensors(module).items()}
+    owners = trainer.lightning_module, *trainer.callbacks
+    homes = {str(getattr(owner.on_train_epoch_start, "__module__", "")).partition(".")[0] for owner in owners}
+    users = bool(homes - {trainer._api.package.partition(".")[0]})  # Lightning's own hooks change no tensors
+    tensors = _copies(_tensors(trainer.lightning_module)) if users else {}
+    kept = [_KeptState(optimizer) for optimizer in trainer.optimizers if users]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     settings = [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
     holders = [config.scheduler for config in trainer.lr_scheduler_configs]
     holders += [each for each in trainer.callbacks if trainer._api.is_overridden("on_train_epoch_start", each)]
     states = [copy.deepcopy(holder.state_dict()) for holder in holders]
     yield
-    with torch.no_grad():
-        for name, tensor in _small_tensors(module).items():
-            if name in tensors and tensors[name].shape == tensor.shape:
-                tensor.copy_(tensors[name])
+    _put_back(_tensors(trainer.lightning_module), tensors)
+    for each in kept:
+        each.restore()
     for group, setting in zip(groups, settings, strict=True):
         group.update(setting)
     for holder, state in zip(holders, states, strict=True):
@@ -37,10 +37,36 @@ def checkpointed_state_kept(trainer: Any) -> Iterator[None]:
             holder.load_state_dict(state)
 
 
-def _small_tensors(module: Any) -> dict[str, torch.Tensor]:
-    tensors = {**dict(module.named_parameters()), **{name: holder[key] for name, holder, key in find_buffers(module)}}
-    plain = (torch.Tensor, torch.nn.Parameter)
-    return {name: t.detach() for name, t in tensors.items() if type(t) in plain and t.numel() <= _SMALL}
+class _KeptState:
+    def __init__(self, optimizer: Any) -> None:
+        self._state = getattr(optimizer, "state", {})
+        self._entries = {key: dict(entry) for key, entry in self._state.items() if isinstance(entry, dict)}
+        self._copies = {key: _copies(entry) for key, entry in self._entries.items()}
+
+    def restore(self) -> None:
+        for key, entry in self._entries.items():
+            self._state[key] = entry
+            _put_back(entry, self._copies[key])
+
+
+def _tensors(module: Any) -> dict[str, Any]:
+    return {**dict(module.named_parameters()), **{name: holder[key] for name, holder, key in find_buffers(module)}}
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_meta
+
+
+def _copies(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """On the CPU, where the checkpoint that they came from has just been."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items() if _is_plain(tensor)}
+
+
+def _put_back(tensors: dict[str, Any], copies: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if name in copies and _is_plain(tensor) and tensor.shape == copies[name].shape:
+            if not torch.equal(tensor.detach().cpu(), copies[name]):
+                tensor.detach().copy_(copies[name])
 
 
 @contextmanager
@@ -51,21 +77,22 @@ def forgiving_epoch_end(trainer: Any) -> Iterator[None]:
     itself, so that all ranks reach the same collectives after it.
     """
 
-    def forgive(owner: object, hook: Callable[..., Any], *args: Any) -> None:
+    def forgive(owner: object, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         try:
-            hook(*args)
+            hook(*args, **kwargs)
         except Exception as error:
             saving = isinstance(owner, trainer._api.Checkpoint) and not isinstance(error, trainer._api.Misconfiguration)
             if saving or isinstance(error, OSError):
                 raise
             trainer._api.warn(
-                f"`{type(owner).__name__}.on_train_epoch_end` was cut short by {error!r}. All batches of the epoch ran"
+                f"`{type(owner).__name__}.{name}` was cut short by {error!r}. All batches of the epoch ran"
                 " before the checkpoint, so it has none of their outputs. Training goes on with the next epoch."
             )
 
     with ExitStack() as stack:
-        for owner in (trainer.lightning_module, *trainer.callbacks):
-            stack.enter_context(shadowed(owner, "on_train_epoch_end", partial(forgive, owner)))
+        hooks = [(owner, "on_train_epoch_end") for owner in (trainer.lightning_module, *trainer.callbacks)]
+        for owner, name in (*hooks, (trainer.fit_loop.epoch_loop, "update_lr_schedulers")):
+            stack.enter_context(shadowed(owner, name, partial(forgive, owner, name)))
         yield
 
 

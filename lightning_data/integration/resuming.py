@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.connector.hook_inputs import names_used
 from lightning_data.integration.buffers import restore_buffers
 from lightning_data.integration.hooks import checkpointed_state_kept
 from lightning_data.integration.host import run_of
@@ -34,6 +35,12 @@ def as_in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
         yield
     finally:
         current.completed = now
+
+
+def _user_loads(trainer: Any) -> bool:
+    """Whether hooks of the user's get to see the checkpoint."""
+    owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
+    return any(names_used(owner, "on_load_checkpoint", "load_state_dict") for owner in owners)
 
 
 class Resume:
@@ -102,7 +109,7 @@ class Resume:
         self._build()
         if fit._combined_loader is not None and not self._reloaded:
             for feed, record in zip(fit._combined_loader.feeds, self._records(), strict=False):
-                stored.restore_seeds(feed, record)
+                stored.restore_seeds(feed, record, _user_loads(trainer))
 
     def _build(self) -> None:
         trainer, fit = self._trainer, self._trainer.fit_loop

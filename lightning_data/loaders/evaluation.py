@@ -76,7 +76,7 @@ class Evaluation:
     def _level(self, talked: bool, lacking: bool) -> bool:
         """Whether the next step needs equal batches on all ranks."""
         known = self._feeds[0].communicates
-        return bool(talked or known or self._suspected) or (
+        return bool(talked or known or (self._suspected and lacking)) or (
             self._careful and not self.steps and (known is None or lacking)
         )
 

@@ -1,6 +1,7 @@
 """One of the user's loaders, ready for this rank: the handle through which epochs read it."""
 
 from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Position(NamedTuple):
     before: int = 0  # batches in earlier passes, for a loader that never starts over
     own: OwnState | None = None
     generators: list[Any] | None = None  # states of those that a stream holds, at the start of the pass
+    drifts: bool = False  # the pass before left the stream changed
 
 
 class Feed:
@@ -65,6 +67,8 @@ class Feed:
         self.continuous = isinstance(original, Iterator) and not isinstance(original, DataLoader | IterableDataset)
         self.start = Position()  # of the next pass
         self.restored = False  # `start` comes from a checkpoint
+        self.counters = 0  # a digest of its sampler's or stream's, as built
+        self.user_restored = False  # the user's own code has set those from the checkpoint
         self.checked = False  # ranks have compared their first batches
         self.diverged = False  # ranks hold different orders or kinds of loader, so their passes may differ
         self.communicates: bool | None = None  # whether the evaluation step does, once one has run
@@ -103,7 +107,11 @@ class Feed:
     @property
     def predictable(self) -> bool:
         """Each step of the ordering comes out as one batch, so the end is known without reading ahead."""
-        if self.ordering is None or has_own_iter(self.loader):
+        if (
+            self.ordering is None
+            or has_own_iter(self.loader)
+            or (self.keeps_own_state and self.context.stage == "train")
+        ):
             return False
         if self.outer is self.loader:
             return True
@@ -117,9 +125,10 @@ class Feed:
         exact = self.ordering.is_computed or type(self.ordering.sampler) is DistributedSampler
         return (exact or self.dealt) and not self.diverged
 
-    @property
+    @cached_property
     def keeps_own_state(self) -> bool:
-        return self.ordering is None and isinstance(self.loader, Stateful)
+        """Not a loader such as torchdata's on indexable data, whose state is a position that we can seek."""
+        return isinstance(self.loader, Stateful) and not self.plan.own_iterator
 
     @property
     def reads_ahead(self) -> bool:

@@ -62,9 +62,10 @@ def _check_sources(feed: Feed, sightings: list[Any]) -> bool:
             changed, feed.tally.split = True, Split.UNKNOWN
             feed.context.warn(
                 "source",
-                f"The stream in {feed.name} already gives each rank other items, so it is not split over ranks again."
-                " If it does not split itself, it shuffles with an unseeded generator and samples will repeat: shuffle"
-                " with `random`, `numpy.random` or `torch`, or with a generator kept as an attribute.",
+                f"The stream in {feed.name} already gives each rank other items, so it is not split over ranks again"
+                " and is read anew. If it cannot start over, its first items are lost: remove the wrapper. If it does"
+                " not split itself, it shuffles with an unseeded generator and samples will repeat: shuffle with"
+                " `random`, `numpy.random` or `torch`, or with a generator kept as an attribute.",
             )
         elif verdict == "partly":
             feed.context.warn(

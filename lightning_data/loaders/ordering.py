@@ -1,5 +1,6 @@
 """The global order of one indexable loader, epoch by epoch, and this rank's share of it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Container, Iterator
 from itertools import chain, islice, tee
@@ -126,18 +127,25 @@ class Ordering:
         return fingerprint([draw.length(), *islice(draw.entries(count), count)])
 
     def lap(
-        self, cycle: int, start: int = 0, number: int = 0, tail: Tail | None = None, head: int | None = None
+        self,
+        cycle: int,
+        start: int = 0,
+        number: int = 0,
+        tail: Tail | None = None,
+        head: int | None = None,
+        moved: bool = False,
     ) -> Lap:
         """A pass that the caller follows. ``start`` counts entries, and ``number`` this rank's batches.
 
-        The lap has the ``head`` that is given, if its order begins in that way.
+        The lap has the ``head`` that is given, if its order begins in that way. If it does not, a sampler that
+        the user has ``moved`` is taken to begin at ``start``.
         """
         draw = None
         if not self.is_computed:
             draw = self._draw_for(cycle)
             self.history = {epoch: (laps, _asked(last)) for epoch, (laps, last) in self.history.items()}
             self.history[self.epoch] = cycle + 1, draw
-        lap = self._lap(self.epoch, cycle, draw, start, number, tail or self.tail, head)
+        lap = self._lap(self.epoch, cycle, draw, start, number, tail or self.tail, head, moved)
         lap.followed = True
         return lap
 
@@ -150,7 +158,15 @@ class Ordering:
         return draw
 
     def _lap(
-        self, epoch: int, cycle: int, draw: Draw | None, start: int, number: int, tail: Tail, known: int | None = None
+        self,
+        epoch: int,
+        cycle: int,
+        draw: Draw | None,
+        start: int,
+        number: int,
+        tail: Tail,
+        known: int | None = None,
+        moved: bool = False,
     ) -> Lap:
         layout, key = self.layout, mix(self.fetch_seed, 0 if self.same_draws else epoch, cycle)
         if draw is None:
@@ -162,7 +178,8 @@ class Ordering:
         entries = draw.entries(layout.span)
         head, digest = _head(entries, _HEAD if length is None else min(_HEAD, layout.span), known)
         rest = list(entries) if self.eager and draw.length() is not None else entries
-        lap = Lap(deal(chain(head, rest), layout, tail, start, length), self.epoch, key, number)
+        passed = islice(itertools.cycle(head), start if moved and known not in (None, digest) else 0)
+        lap = Lap(deal(chain(passed, head, rest), layout, tail, start, length), self.epoch, key, number)
         lap.head, lap.lazy = digest, length is not None
         return lap
 

@@ -19,6 +19,8 @@ class StateKeeper:
         self._costs = deque([0.0], maxlen=3)  # one slow call says more about the machine than about the state
 
     def after_batch(self, batches: int, random: Snapshot | None, previous: OwnState | None) -> OwnState | None:
+        if self._feed.ordering is not None:  # its state may or may not hold a position, so a resume reads up to it
+            return previous
         started = perf_counter()
         if self._feed.outer is not self._feed.loader or started < self._due:  # a wrapper may have read far ahead
             return previous
@@ -38,7 +40,7 @@ class StateKeeper:
         loader = self._feed.loader
         try:
             loader.load_state_dict(copy.deepcopy(own.state))
-            if not own.at and not own.finished:
+            if not own.at and not own.finished and self._feed.ordering is None:
                 iter(loader)  # takes up the pass that was cut short, so that the next call does what it did then
         except Exception as error:
             if own.at:

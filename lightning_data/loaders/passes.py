@@ -76,14 +76,25 @@ class Pass:
     def _open_lap(self, start: int, number: int, tail: Tail | None) -> Lap:
         assert self.feed.ordering is not None
         head = self.position.head if self.position.batches else None
-        lap = self.feed.ordering.lap(self.position.cycle, start, number, tail, head)
-        if head not in (None, lap.head):
+        lap = self.feed.ordering.lap(self.position.cycle, start, number, tail, head, self.feed.user_restored)
+        if head not in (None, lap.head) and self.feed.user_restored:
+            self._tell_of_users_position()
+        elif head not in (None, lap.head):
             raise RuntimeError(
                 f"Cannot resume {self.feed.name} inside its epoch: the sampler's order began with digest"
-                f" {self.position.head} and now begins with {lap.head}. Its settings have changed, or it draws from a"
-                f" source of randomness other than the global generators and those it holds. {RESUME_CURE}"
+                f" {self.position.head} and now begins with {lap.head}. Its batch size or other settings have changed,"
+                " or it draws from a source of randomness other than the global generators and those it holds."
+                f" {RESUME_CURE}"
             )
         return lap
+
+    def _tell_of_users_position(self) -> None:
+        self.feed.context.warn(
+            "restored",
+            f"Your own code seems to have restored the position of {self.feed.name} from the checkpoint, so it goes on"
+            " from there and no batches are skipped. If that position is not exact, remove the code: the Trainer"
+            " resumes the loader by itself.",
+        )
 
     def _iterate(self) -> Iterator[Any]:
         if self.feed.ordering is not None:

@@ -61,7 +61,9 @@ class _StandIn:
         vars(self).update(_original=original, _ordering=ordering, _plan=plan)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_original", "state_dict", "load_state_dict"):  # the position is ours
+        if name.startswith("__") or name == "_original":
+            raise AttributeError(name)
+        if name in ("state_dict", "load_state_dict") and self._plan.own_iterator:
             raise AttributeError(name)
         return getattr(self._original, name)
 

@@ -17,6 +17,7 @@ from lightning_data.loaders.own_state import StateKeeper
 from lightning_data.loaders.passes import RESUME_CURE, DealtPass, Pass
 from lightning_data.loaders.rank_copy import has_own_iterator
 from lightning_data.loaders.structure import likely_rows
+from lightning_data.loaders.user_state import contents
 from lightning_data.order.keys import nth
 from lightning_data.order.layout import Step, Tail
 from lightning_data.ranks.base import Ranks
@@ -55,6 +56,7 @@ class ReadPass(Pass):
         self._finished = self._started = False
         self._scope: Seeded | None = None
         self._held: list[Any] = []
+        self._contents: int | None = None  # a digest of the stream before the pass
         self._digests: list[int] = []  # of the first batches
         self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
         self._echoes = False  # the loader hands out a batch more than once
@@ -100,7 +102,11 @@ class ReadPass(Pass):
             self._own_length = self.cap = feed.length()
             first = self._first()
         if first and first.position.batches == 1 and target.batches and self.lap is None:
-            if first.position.head != target.head and target.head is not None:
+            if first.position.head != target.head and feed.user_restored:
+                self._tell_of_users_position()
+                self._read_to = first.position._replace(batches=target.batches + 1, head=target.head)
+                first = first._replace(position=self._read_to)
+            elif first.position.head != target.head and target.head is not None:
                 feed.context.warn(
                     "changed",
                     f"On rank {feed.context.ranks.rank}, {feed.name} does not begin with the batch that it began with"
@@ -118,7 +124,10 @@ class ReadPass(Pass):
         self._read_to = target._replace(batches=0, entries=None, head=None)
         self._samples, self._finished, self._digests = 0, False, []
         if feed.ordering is not None and not feed.continuous:
-            if target.entries is not None:
+            if self._restored and self._keeper and own:
+                self._keeper.load(own)  # before its sampler begins
+                self._read_to, own = self._read_to._replace(batches=own.at), None
+            if target.entries is not None and self._keeper is None:
                 self._read_to = target
             self.lap = self._open_lap(self._read_to.entries or 0, self._read_to.batches, None)
             self._read_to = self._read_to._replace(head=self.lap.head, entries=self._read_to.entries or 0)
@@ -126,6 +135,7 @@ class ReadPass(Pass):
         elif not isinstance(feed.outer, Sequence):
             self._scope = Private(feed.plan.pass_seed)
             self._hold_generators()
+            self._contents = contents(feed.loader) if feed.context.stage == "train" and not self._keeper else None
         if self._restored and self._keeper and own:
             if own.at and own.finished:
                 self._read_to = target
@@ -136,7 +146,7 @@ class ReadPass(Pass):
                 self._read_to = self._read_to._replace(batches=own.at, head=target.head)
             if own.random and isinstance(self._scope, Private):
                 self._scope.continue_from(own.random)
-        for again in (self._keeper is not None and not self._read_to.batches, False):
+        for again in (self._keeper is not None and self.lap is None and not self._read_to.batches, False):
             if self._at_length():
                 return None
             feed.plan.delivered = deque() if feed.copy is not None else None
@@ -215,7 +225,8 @@ class ReadPass(Pass):
         step, traced = self._trace(batch)
         self._samples += step.samples
         position = position._replace(
-            batches=position.batches + 1, entries=step.end if traced and position.entries is not None else None
+            batches=position.batches + 1,
+            entries=step.end if traced and position.entries is not None and self._keeper is None else None,
         )
         if position.batches == 1 and self.lap is None and feed.context.stage == "train":
             position = position._replace(head=fingerprint(batch))
@@ -276,6 +287,7 @@ class ReadPass(Pass):
             before=position.before + self._read_to.batches,
             own=self._keeper.after_pass(self._finished) if self._keeper else None,
             generators=[generators.encode(generator) for generator in self._held],
+            drifts=self._contents not in (None, contents(self.feed.loader)) and not self.feed.continuous,
         )
 
     def _count_at_end(self) -> None:

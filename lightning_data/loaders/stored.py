@@ -60,6 +60,8 @@ def store(feed: Feed, position: Position, epoch: int) -> dict[str, Any]:
         "entries": position.entries,
         "head": position.head,
         "before": position.before,
+        "drifts": position.drifts,
+        "counters": feed.counters,
         "generators": position.generators if ordering is None else ordering.generator_states,
         "past": [] if ordering is None else ordering.past(epoch),
         "own": own and {"at": own.at, "finished": own.finished, "random": own.random and own.random.encode()},
@@ -74,8 +76,12 @@ def for_another_rank(record: dict[str, Any]) -> dict[str, Any]:
     return {**record, "own": None, "own_state": None, "head": None, "generators": None, "foreign": True}
 
 
-def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
-    """Before the epoch is set."""
+def restore_seeds(feed: Feed, record: dict[str, Any], user_loads: bool = False) -> None:
+    """Before the epoch is set. ``user_loads`` says that code of the user's has seen the checkpoint."""
+    alike = record["shape"] == shape(feed) and not record.get("foreign")
+    feed.user_restored = user_loads and alike and record["counters"] != feed.counters and not feed.keeps_own_state
+    if feed.user_restored:
+        feed.counters = record["counters"]
     if not record.get("foreign") or feed.context.own_seed == feed.context.shared_seed:
         feed.reseed(record["seed"])
     feed.shard_seeds = record["shard_seeds"]
@@ -90,7 +96,7 @@ def restore_seeds(feed: Feed, record: dict[str, Any]) -> None:
     if ordering is not None and type(ordering.sampler).__name__ == record["data"].get("sampler"):
         if record["generators"] is not None:
             ordering.generator_states = record["generators"]
-        if length_of(feed.dataset) == record["data"]["dataset_length"]:
+        if length_of(feed.dataset) == record["data"]["dataset_length"] and not feed.user_restored:
             ordering.relive(record["past"])
 
 
@@ -112,6 +118,13 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
                 "subset",
                 f"{feed.name} holds other `Subset` indices than when the checkpoint was saved. Unless that is meant,"
                 f" the model is now validated on samples that it was trained on. {_SEED_CURE}",
+            )
+        if record["drifts"] and not (data or feed.user_restored):
+            feed.context.warn(
+                "drifts",
+                f"The stream in {feed.name} changes its own attributes as it is read, which checkpoints do not hold."
+                " If its order depends on them, it differs from that of an unbroken run. Derive it from `set_epoch` or"
+                " from the global generators, and shuffle a copy rather than in place.",
             )
         feed.start, feed.restored = (Position(), False) if data or form else (position, True)
         return False

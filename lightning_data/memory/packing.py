@@ -11,7 +11,6 @@ import struct
 from array import array as integers
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
@@ -168,7 +167,7 @@ def _stand_alone(records: list[Any]) -> bool:
         return False  # pickling the whole reports it
 
 
-class _Measure(cloudpickle.Pickler):  # type: ignore[misc]
+class _Measure(CopyingPickler):
     def reducer_override(self, obj: Any) -> Any:
         return (tuple, ()) if is_plain(obj) else super().reducer_override(obj)  # a tensor is stored once anyway
 

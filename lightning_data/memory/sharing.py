@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import pickle
 import random
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,12 +20,15 @@ import torch
 
 from lightning_data.memory.handover import once_per_node
 from lightning_data.memory.packing import pack, unpack
+from lightning_data.memory.views import attributes
 from lightning_data.ranks.base import describe_failure
 from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.ranks.node import current_node
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SIMPLE = (str, bytes, Number, PurePath, range, slice)
 
 
 def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -41,28 +46,41 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         raise NotImplementedError(f"`share` needs Linux, and this is {sys.platform}. Call the factory directly.")
 
     def build() -> int:
-        with torch.random.fork_rng(devices=[]):  # which rank builds is chance, so its draws must leave no trace
-            others = random.getstate(), np.random.get_state()
-            fd = pack(factory(*args, **kwargs))
-            random.setstate(others[0])
-            np.random.set_state(others[1])
+        before = list(map(fingerprint, _random_states()))
+        result = factory(*args, **kwargs)
+        fd = pack((result, pickle.dumps((before, _random_states()))))
+        del result
         _release_heap()
         return fd
 
     node = current_node()
     if node.ranks == 1:
-        return unpack(build())
+        return _receive(build())
     caller = sys._getframe(1)  # `inspect.stack` would read every frame's source
     call = f"{caller.f_code.co_qualname}:{caller.f_lineno}:{_identity(partial(factory, *args, **kwargs))}"
     node.calls[call] += 1
     doing = f"`share({getattr(factory, '__qualname__', type(factory).__name__)})`"
     fd = once_per_node(node, f"{call}/{node.calls[call]}", build, partial(describe_failure, node.rank, doing))
-    return unpack(fd)
+    return _receive(fd)
+
+
+def _random_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _receive(fd: int) -> Any:
+    """A generator that was in the builder's state moves on with it, as if this rank had called the factory too."""
+    result, draws = unpack(fd)
+    setters: list[Any] = [torch.set_rng_state, np.random.set_state, random.setstate]
+    for setter, own, before, after in zip(setters, _random_states(), *pickle.loads(draws), strict=True):
+        if fingerprint(own) == before:
+            setter(after)
+    return result
 
 
 def _identity(value: Any, depth: int = 5) -> str:
     """Tells calls apart, so that ranks that ask for different data never get each other's."""
-    if value is None or isinstance(value, str | bytes | Number | PurePath | range | slice):
+    if value is None or isinstance(value, _SIMPLE):
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         return str(fingerprint(value))
@@ -83,9 +101,13 @@ def _identity(value: Any, depth: int = 5) -> str:
         parts = [part for item in value.items() for part in item]
     elif isinstance(value, list | tuple):
         parts = list(value)
+    elif isinstance(value, set | frozenset):
+        parts = sorted(_identity(part, depth - 1) for part in value)
     elif not isinstance(value, type | ModuleType) and not hasattr(type(value), "prepare_data"):
         # A configuration, say. Modules and DataModules hold much that differs by rank and has no bearing on the data.
-        parts = [part for name, part in getattr(value, "__dict__", {}).items() if not name.startswith("_")]
+        parts = [part for name, part in attributes(value).items() if name[0] != "_" or isinstance(part, _SIMPLE)]
+        if not hasattr(value, "__dict__"):  # such as a date
+            parts.append(re.sub("0x[0-9a-f]+", "", repr(value)))
     return f"{name}({','.join(_identity(part, depth - 1) for part in parts) if depth else ''})"
 
 

@@ -1,9 +1,8 @@
 """Tensors, arrays and lists whose contents lie in a segment."""
 
 import pickle
-from collections import OrderedDict
+import sys
 from collections.abc import Callable, Iterator, MutableSequence
-from contextlib import suppress
 from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from operator import is_not
@@ -15,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from lightning_data.memory.segment import Segment, pristine_segment
 
-_RECENT = 32
+_READS = 32  # at least, between two looks at the records that are out
 
 # Pickles inside a segment refer to it as None.
 _reading: ContextVar[Segment] = ContextVar("segment")
@@ -75,7 +74,7 @@ def reduce_view(obj: object) -> Any:
 class SharedList(MutableSequence[Any]):
     """A list of records, each decoded when read, so that reference counts dirty no pages.
 
-    A recently read record whose fields have been set is kept, privately. A change to the list makes all of it private.
+    A record whose fields have been set is kept, privately. A change to the list makes all of it private.
     """
 
     def __init__(self, segment: Segment | None, table: int, length: int, changed: dict[int, Any] | None = None) -> None:
@@ -83,7 +82,8 @@ class SharedList(MutableSequence[Any]):
         self._offsets = memoryview(self._segment)[table : table + 8 * (length + 1)].cast("q")
         self._private: list[Any] | None = None
         self._changed = changed or {}
-        self._recent: OrderedDict[int, tuple[Any, list[Any]]] = OrderedDict()  # records, and their fields when read
+        self._out: dict[int, tuple[Any, list[Any]]] = {}  # records that may still be in use, and their fields when read
+        self._reads_left = _READS
 
     def __len__(self) -> int:
         return self._length if self._private is None else len(self._private)
@@ -96,21 +96,26 @@ class SharedList(MutableSequence[Any]):
         i = range(self._length)[index]
         if i in self._changed:
             return self._changed[i]
-        if recent := self._recent.get(i):
-            return recent[0]
+        if out := self._out.get(i):
+            return out[0]
         record = loads(self._segment, self._offsets[i], self._offsets[i + 1])
         if (fields := _fields(record)) is not None:
-            self._recent[i] = record, fields
-            self._settle(_RECENT)
+            self._out[i] = record, fields
+            self._reads_left -= 1
+            if self._reads_left <= 0:
+                self._settle()
         return record
 
-    def _settle(self, keep: int) -> None:
-        with suppress(KeyError):  # another thread was faster
-            while len(self._recent) > keep:
-                i, (record, before) = self._recent.popitem(last=False)
-                now = _fields(record) or []
-                if len(now) != len(before) or any(map(is_not, now, before)):
-                    self._changed[i] = record
+    def _settle(self) -> None:
+        """Keeps the records that have changed, and forgets those that nobody holds any more."""
+        for i, entry in self._out.copy().items():  # other threads may be reading
+            done = _holders(entry) <= _UNHELD
+            now = _fields(entry[0]) or []
+            if len(now) != len(entry[1]) or any(map(is_not, now, entry[1])):
+                self._changed[i], done = entry[0], True
+            if done:
+                self._out.pop(i, None)
+        self._reads_left = _READS + len(self._out)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -156,7 +161,7 @@ class SharedList(MutableSequence[Any]):
     def reduce_for_process(self) -> Any:
         if self._private is not None:
             return self.__reduce__()
-        self._settle(0)
+        self._settle()
         return SharedList, (self._segment, self._table, len(self), self._changed)
 
 
@@ -164,8 +169,25 @@ def _fields(record: Any) -> list[Any] | None:
     """None for a record that cannot be changed."""
     if isinstance(record, list):
         return list(record)
-    fields = record if isinstance(record, dict) else getattr(record, "__dict__", None)
-    return None if fields is None else list(fields.values())
+    if isinstance(record, dict):
+        return [*record, *record.values()]
+    if isinstance(record, str | bytes | int | float | tuple):
+        return None
+    fields = attributes(record)
+    return [*fields, *fields.values()] if fields or hasattr(record, "__dict__") else None
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Those in slots too."""
+    state: Any = object.__getstate__(value)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+
+
+def _holders(entry: tuple[Any, list[Any]]) -> int:
+    return sys.getrefcount(entry[0])  # dicts and lists take no weak references
+
+
+_UNHELD = _holders(([], []))
 
 
 ForkingPickler.register(SharedList, SharedList.reduce_for_process)

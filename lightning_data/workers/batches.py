@@ -151,6 +151,8 @@ class Batches(LoaderIterator):
     def _shutdown_workers(self) -> None:
         """Under torch's name, by which Lightning and loader subclasses stop an iterator."""
         stop_workers(self._inner)
+        if self._view is not None:
+            self._view.dataset.close()
         self._inner = self._view = self._receiver = None
         self._due = True
 

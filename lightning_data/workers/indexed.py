@@ -96,7 +96,8 @@ class IndexedBatches(Batches):
         numbers = [self._fetching[worker] for worker in death.workers]
         for ticket in self._tickets.out:
             if ticket.number in numbers:
-                return ticket.number, f" while loading batch {ticket.number} ({name_samples(ticket.indices)})"
+                ahead = "" if ticket.following is None else f", or on threads {name_samples(ticket.following)}"
+                return ticket.number, f" while loading batch {ticket.number} ({name_samples(ticket.indices)}{ahead})"
         return IDLE, ""
 
     def waiting_for(self) -> str:

@@ -61,6 +61,9 @@ class Job:
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
 
+    def close(self) -> None:
+        """In the rank, when its iterator is done with it."""
+
     def _enter_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:  # this worker has outlived an epoch
             self.epoch = epoch
@@ -133,6 +136,10 @@ class BatchJob(Job):
         self._scope.seed = ticket.seed
         with swapping, self._scope:
             return self._fetch(ticket.indices)
+
+    def close(self) -> None:
+        if self._threads is not None:
+            self._threads.close()
 
     def _in_worker(self, ticket: Ticket) -> Any:
         def make() -> Any:

@@ -23,6 +23,7 @@ class Plan:
     keep_workers: bool = False
     endless: bool = False  # a new pass follows each one
     own_threads: bool = False  # the loader may fetch from threads of its own
+    own_iterator: bool = False  # such a one may save and restore its samplers, whose position is ours
     wrapped: bool = False  # by a strategy
     listeners: Sequence[Any] = ()
     wrap_init: Callable[[Any], Any] = identity
@@ -46,6 +47,4 @@ class Plan:
         }
 
     def context(self, loader: DataLoader[Any]) -> Any:
-        return worker_context(
-            loader.multiprocessing_context, self.options.fast_paths, loader.dataset, loader.collate_fn
-        )
+        return worker_context(loader.multiprocessing_context, self.options.fast_paths)

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -61,6 +62,12 @@ class Pool(_MultiProcessingDataLoaderIter):
         }
 
     def _try_get_data(self, timeout: float = _LOOK_EVERY) -> Any:
+        deadline = time.monotonic() + timeout  # the loader's own, if it has one
+        while not (result := self._look(min(timeout, _LOOK_EVERY)))[0] and time.monotonic() < deadline:
+            pass
+        return result
+
+    def _look(self, timeout: float) -> Any:
         try:
             success, data = super()._try_get_data(timeout)
         except RuntimeError as error:

@@ -35,6 +35,9 @@ class Threads:
         ahead, self._ahead = self._ahead, None
         wait(ahead.tasks if ahead else ())
 
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
     def _start(self, indices: Any) -> _Loading:
         samples, todo = [None] * len(indices), deque(enumerate(indices))
 

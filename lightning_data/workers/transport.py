@@ -8,6 +8,7 @@ import ctypes
 import io
 import pickle
 import secrets
+import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -52,6 +53,7 @@ class Sender:
     def __init__(self, receiver: str, fast: bool) -> None:
         self._receiver, self._fast = receiver, fast
         self._supply = Supply()
+        self._thread = threading.get_ident()  # slabs are for it alone, and a dataset may collate on other threads
         self._stacked: dict[int, Slab] = {}  # by address, since the last batch was sent
         if fast and torch_stacks():
             default_collate_fn_map[torch.Tensor] = self._stack
@@ -61,7 +63,7 @@ class Sender:
         if not is_plain(first):
             return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
         shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
-        if size < _LARGE:
+        if size < _LARGE or threading.get_ident() != self._thread:
             return torch.stack(batch, out=first.new_empty(shape))
         slab, view = self._supply.take(size)
         out = torch.from_numpy(view).view(first.dtype).view(shape)
@@ -147,6 +149,8 @@ class _BatchPickler(ReturningPickler):
         return super().reducer_override(obj)
 
     def _once(self, storage: torch.UntypedStorage) -> "_Storage":
+        if not storage.nbytes():  # all of these have one address
+            return _Storage(storage)
         return self._storages.setdefault((storage.data_ptr(), storage.nbytes()), _Storage(storage))
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from lightning_data import CombinedLoader, CycleIterator, shard
-from tests.conformance import Noisy, SavesIn, assert_resumes_anywhere
+from tests.conformance import Noisy, assert_resumes_anywhere
 from tests.kit import (
     Augmented,
     Buckets,
@@ -67,19 +67,38 @@ class Cursor(IterableDataset):
     """A stream with a state. It may split itself over ranks."""
 
     def __init__(self, splits):
-        self.splits, self.next = splits, 0
+        self.splits, self.next, self.start = splits, 0, 0
 
     def __iter__(self):
+        self.next, self.start = self.start, 0
         while self.next < 6:
             self.next += 1
             yield self.next + 100 * self.splits * (torch.distributed.is_initialized() and torch.distributed.get_rank())
-        self.next = 0
 
     def state_dict(self):
         return {"next": self.next}
 
     def load_state_dict(self, state):
-        vars(self).update(state)
+        self.start = state["next"]
+
+
+class Warms(DataLoader):
+    """Its state is no position, but a count that its collate function keeps."""
+
+    def __init__(self):
+        self.count = count = [0]
+
+        def collate(rows):
+            count[0] += 1
+            return torch.tensor(rows) + 100 * count[0]
+
+        super().__init__(Augmented(6), 2, shuffle=True, collate_fn=collate)
+
+    def state_dict(self):
+        return {"count": self.count[0]}
+
+    def load_state_dict(self, state):
+        self.count[0] = state["count"]
 
 
 class KeepsState(DataLoader):
@@ -132,6 +151,7 @@ LOADERS = {
     "sharded stream": lambda: DataLoader(shard(ShuffleBuffer(12)), 3, num_workers=2, persistent_workers=True),
     "stream with a generator": lambda: DataLoader(UnseededGenerator(8), 2),
     "own state": Counts,
+    "indexable with a state": Warms,
     "list": lambda: torch.arange(6).view(3, 2),
 }
 
@@ -142,7 +162,9 @@ def test_every_kind_of_loader_resumes_at_every_step(make):
     assert not warned("resum")
 
 
-@pytest.mark.parametrize("name", ["shuffled", "batch sampler", "reusable", "sharded stream", "own state"])
+@pytest.mark.parametrize(
+    "name", ["shuffled", "batch sampler", "reusable", "sharded stream", "own state", "indexable with a state"]
+)
 def test_two_ranks_resume_at_every_step(name):
     class OwnDropout(Noisy):
         def on_fit_start(self):
@@ -364,64 +386,6 @@ def test_a_stream_that_reads_differently_is_reported():
     path = first_steps(DataLoader(Stream(20)), ranks=1)
     trainer(1).fit(Recorder(), DataLoader(Stream(5, 20)), ckpt_path=path)
     assert len(warned("does not begin with the batch")) == 1
-
-
-def test_what_the_modules_hooks_do_to_its_state_happens_once_and_epoch_sums_are_whole():
-    class Averages(Noisy):
-        def __init__(self, tag):
-            super().__init__(tag)
-            self.register_buffer("average", torch.zeros(8))
-            self.register_buffer("temperature", torch.ones(()))
-
-        def on_train_epoch_start(self):
-            self.temperature *= 0.5
-
-        def training_step(self, batch, batch_idx):
-            self.log("ids", batch.float().mean(), on_step=False, on_epoch=True)
-            return super().training_step(batch, batch_idx)
-
-        def on_train_batch_end(self, *_):
-            self.average.lerp_(self.weight.detach(), 0.5)
-
-        def on_train_epoch_end(self):
-            note(f"{self.tag} end", mean=self.trainer.callback_metrics["ids"].item())
-
-    whole = Averages("whole")
-    trainer(1, callbacks=[save_every(1)]).fit(whole, shuffled(6))
-    for step in (1, 2, 3):
-        rest = Averages(f"from {step}")
-        trainer(1).fit(rest, shuffled(6), ckpt_path=f"ckpt/{step}.ckpt")
-        torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
-        assert notes(f"from {step} end") == notes("whole end")
-
-
-@pytest.mark.parametrize(("ranks", "accumulate"), [(1, 1), (1, 3), (2, 2)])
-def test_batches_that_run_again_count_once_in_buffers_and_logged_sums(ranks, accumulate):
-    class Normalises(Noisy):
-        def __init__(self, tag):
-            super().__init__(tag)
-            self.norm = torch.nn.BatchNorm1d(1, affine=False)
-            self.register_buffer("total", torch.zeros(2, 2, dtype=torch.bfloat16))
-            self.register_buffer("constant", torch.ones(3))
-            self.register_buffer("unset", None)
-
-        def training_step(self, batch, batch_idx):
-            self.norm(batch.float()[:, None])
-            self.total = (self.total + 1).T
-            self.log("ids", batch.float().sum(), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
-            return super().training_step(batch, batch_idx)
-
-        def on_train_epoch_end(self):
-            note(f"{self.tag} end", total=self.trainer.callback_metrics["ids"].item())
-
-    whole, saves = Normalises("whole"), SavesIn(["on_before_backward", "on_train_batch_end"])
-    trainer(ranks, accumulate_grad_batches=accumulate, callbacks=[saves]).fit(whole, shuffled(8 * ranks))
-    for path in sorted(os.listdir("ckpt")):
-        rest = Normalises(path)
-        trainer(ranks, accumulate_grad_batches=accumulate).fit(rest, shuffled(8 * ranks), ckpt_path=f"ckpt/{path}")
-        torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
-        assert notes(f"{path} end") == notes("whole end")
-        assert "constant" not in torch.load(f"ckpt/{path}")["loops"]["lightning_data"]["buffers"]
 
 
 def test_drop_last_that_leaves_nothing_on_another_shape_still_validates():

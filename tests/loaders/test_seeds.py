@@ -25,6 +25,9 @@ class Draws(Stream):
     def __iter__(self):
         return iter(torch.randperm(40, generator=self.generator).tolist())
 
+    def __len__(self):
+        return 40
+
 
 LOADERS = {
     "shuffle": lambda generator, wrap: DataLoader(Ids(40), 40, shuffle=True, generator=generator),

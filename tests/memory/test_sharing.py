@@ -6,6 +6,7 @@ import pickle
 import resource
 import threading
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import psutil
@@ -193,3 +194,38 @@ def test_the_factorys_draws_leave_no_trace_and_configurations_tell_calls_apart()
     trainer().fit(Recorder(), loader)
     assert len({record["value"] for record in notes("draws")}) == 1
     assert sorted(record["first"] for record in notes("draws")) == [0, 1]
+
+
+@dataclass(slots=True)
+class Slotted:
+    label: int
+
+
+def test_fields_that_are_set_on_records_are_kept_however_long_they_were_held():
+    rows, slotted = share(lambda: ([{"label": i} for i in range(3000)], [Slotted(i) for i in range(3000)]))
+    for row in rows[:2000]:
+        row["target"] = row.pop("label")
+    for record in [record for record in slotted if record.label % 2]:
+        record.label = -1
+    assert list(rows) == [{"target" if i < 2000 else "label": i} for i in range(3000)]
+    assert [record.label for record in slotted] == [-1 if i % 2 else i for i in range(3000)]
+    assert not isinstance(slotted, list) and len(slotted._out) < 100
+
+
+def test_a_factorys_draws_move_every_ranks_generators_as_a_direct_call_would():
+    def loader(wrap):
+        torch.manual_seed(0)
+        return DataLoader(torch.cat([wrap(torch.rand, 2), wrap(torch.rand, 2), torch.rand(2)]))
+
+    trainer(use_distributed_sampler=False).fit(Recorder(), lambda: loader(share))
+    assert seen(rank=0) == seen(rank=1) == loader(lambda factory, size: factory(size)).dataset.tolist()
+
+
+def test_arguments_of_any_type_tell_calls_apart():
+    def loader():
+        for argument in ({get_rank()}, date(2020, 1, 1 + get_rank()), Slotted(get_rank())):
+            note("calls", same=share(repr, argument) == repr(argument))
+        return DataLoader(Ids(2))
+
+    trainer().fit(Recorder(), loader)
+    assert [record["same"] for record in notes("calls")] == [True] * 6
