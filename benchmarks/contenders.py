@@ -1,5 +1,6 @@
 """Each way to feed a workload to `fit`. The peers run under Lightning's own Trainer."""
 
+import gc
 import logging
 import math
 import time
@@ -26,6 +27,7 @@ QUIET = {
 
 
 def timed_fit(kind, model, loader, **settings):
+    gc.collect()  # or one run pays for the garbage of another
     started = time.perf_counter()
     kind(**{**QUIET, **settings}).fit(model, loader)
     return time.perf_counter() - started

@@ -8,7 +8,6 @@ import errno
 import hashlib
 import os
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from contextlib import suppress
 
 from lightning_data.ranks.base import RankFailedError
 from lightning_data.ranks.node import Node
+from lightning_data.ranks.star import same_user
 
-_CREDENTIALS = struct.Struct("3i")  # process, user, group
 _TELLING = 3.0  # seconds for which a failed builder stays to tell the others
 
 
@@ -63,7 +62,7 @@ def _serve(server: socket.socket, node: Node, message: bytes, fds: list[int]) ->
     with server:
         while waiting and not node.over.is_set():
             with suppress(TimeoutError, ConnectionError), server.accept()[0] as client:
-                if _same_user(client):
+                if same_user(client):
                     waiting -= 1
                     socket.send_fds(client, [message], fds)
         server.shutdown(socket.SHUT_RDWR)  # forked workers may hold the socket too
@@ -75,7 +74,7 @@ def _receive(address: bytes) -> int:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.settimeout(None)
         client.connect(address)
-        if not _same_user(client):
+        if not same_user(client):
             raise PermissionError("A process of another user answered for the rank that builds the shared data.")
         message, fds = b"", list[int]()
         with suppress(ConnectionResetError):
@@ -85,8 +84,3 @@ def _receive(address: bytes) -> int:
         raise RankFailedError(message.decode() or died)
     os.set_inheritable(fds[0], False)
     return fds[0]
-
-
-def _same_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -1,5 +1,6 @@
 """Orders that are a function of the position: constant memory, and any position in constant time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ Indices = NDArray[np.int64]
 # A Feistel network over few bits reaches few of the possible permutations, so small ones are sorted into a table.
 _TABLE_LIMIT = 2**16
 _ROUNDS = 4
+_LOOKUP_BITS = 16  # a round with no more input bits than these is looked up, not computed
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     if size <= _TABLE_LIMIT:
         return _table(size, key)[positions]
     bits = (size - 1).bit_length()
-    values = _feistel(positions.astype(np.uint64), bits, key)
+    values = _feistel(positions, bits, key)
     outside = np.flatnonzero(values >= size)
     while outside.size:  # cycle walking: fewer than half of the values land outside each time
         again = _feistel(values[outside], bits, key)
         values[outside] = again
         outside = outside[again >= size]
-    return values.astype(np.int64)
+    return values
 
 
 @lru_cache(maxsize=4)
@@ -58,10 +60,18 @@ def _table(size: int, key: int) -> Indices:
     return np.argsort(nth_of_each(key, np.arange(size, dtype=np.uint64))).astype(np.int64)
 
 
-def _feistel(values: NDArray[np.uint64], bits: int, key: int) -> NDArray[np.uint64]:
-    low_bits = bits // 2
-    high, low = values >> np.uint64(low_bits), values & np.uint64(2**low_bits - 1)
+def _feistel(values: Indices, bits: int, key: int) -> Indices:
+    low_bits, high_bits = bits // 2, bits - bits // 2
+    high, low = values >> low_bits, values & (2**low_bits - 1)
     for round_ in range(0, _ROUNDS, 2):
-        high ^= nth_of_each(nth(key, round_), low) >> np.uint64(64 - (bits - low_bits))
-        low ^= nth_of_each(nth(key, round_ + 1), high) >> np.uint64(64 - low_bits)
-    return (high << np.uint64(low_bits)) | low
+        high ^= _round(nth(key, round_), low_bits, high_bits)(low)
+        low ^= _round(nth(key, round_ + 1), high_bits, low_bits)(high)
+    return (high << low_bits) | low
+
+
+@lru_cache(maxsize=4 * _ROUNDS)
+def _round(key: int, bits_in: int, bits_out: int) -> Callable[[Indices], Indices]:
+    def compute(half: Indices) -> Indices:
+        return (nth_of_each(key, half.astype(np.uint64)) >> np.uint64(64 - bits_out)).astype(np.int64)
+
+    return compute(np.arange(2**bits_in)).take if bits_in <= _LOOKUP_BITS else compute

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from lightning_data.ranks.alarm import Alarm, poll
 from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.star import Star, join_star
 
 T = TypeVar("T")
 
@@ -30,12 +31,15 @@ def default_store() -> dist.Store:
 
 
 class DistributedRanks(Ranks):
+    _star: Star | None = None
+
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._store = dist.PrefixStore(f"lightning_data/{self.broadcast(secrets.token_hex(8))}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
         self._waits = 0
+        self._star = join_star(self, (timeout or dist.default_pg_timeout).total_seconds())
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -50,6 +54,8 @@ class DistributedRanks(Ranks):
         return box[0]
 
     def largest(self, values: Sequence[int]) -> list[int]:
+        if self._star is not None:
+            return self._star.largest(values)
         with torch.inference_mode(False):
             tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
@@ -109,6 +115,8 @@ class DistributedRanks(Ranks):
         self._alarm.doing = doing
 
     def close(self) -> None:
+        if self._star is not None:
+            self._star.close()
         group, self._group = self._group, None
         if is_initialized() and group in distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)

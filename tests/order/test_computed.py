@@ -56,3 +56,4 @@ def test_values_that_checkpoints_depend_on_never_change():
         695734797,
         976449575,
     ]
+    assert permute(np.arange(2), 2**33 - 5, 7).tolist() == [5808697534, 6813024347]  # some rounds are not looked up
