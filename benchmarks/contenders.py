@@ -68,17 +68,10 @@ def spdl_batches(workload):
     from spdl.pipeline import PipelineBuilder
 
     data, threads = workload.dataset(), max(concurrency(workload), 1)
-    indices = RandomSampler(data)
-    builder = PipelineBuilder().add_source(
-        indices if workload.threads else BatchSampler(indices, workload.batch_size, False)
+    builder = PipelineBuilder().add_source(BatchSampler(RandomSampler(data), workload.batch_size, False))
+    builder = builder.pipe(  # a task for each sample costs more, even where samples wait
+        lambda ids: default_collate([data[i] for i in ids]), concurrency=threads, output_order="input"
     )
-    if workload.threads:
-        builder = builder.pipe(data.__getitem__, concurrency=threads, output_order="input")
-        builder = builder.aggregate(workload.batch_size).pipe(default_collate)
-    else:  # a task for each cheap sample would cost more than the sample
-        builder = builder.pipe(
-            lambda ids: default_collate([data[i] for i in ids]), concurrency=threads, output_order="input"
-        )
     pipeline = builder.add_sink(4).build(num_threads=threads + 1)
     with pipeline.auto_stop():
         yield from pipeline.get_iterator(timeout=60)

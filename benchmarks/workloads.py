@@ -96,7 +96,7 @@ class Workload:
     batch_size: int
     workers: int = 0
     threads: int = 0
-    repeats: int = 1  # of each round, where ratios are close to 1
+    repeats: int = 1  # of each round, where a run is so short that noise matters
     model: type[pl.LightningModule] = Idle
 
     @cache  # noqa: B019  (workloads live as long as the run)
@@ -108,7 +108,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "table": Workload(lambda: TensorDataset(torch.rand(500_000, 32), torch.randint(10, (500_000,))), 1024),
+    "table": Workload(lambda: TensorDataset(torch.rand(500_000, 32), torch.randint(10, (500_000,))), 1024, repeats=3),
     "tokens": Workload(lambda: Tokens(16_000), 16, workers=2),
     "images": Workload(lambda: Images(64 * 100), 64, workers=2),
     "latency": Workload(lambda: Latent(32 * 100), 32, workers=2, threads=16),
