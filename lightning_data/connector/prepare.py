@@ -24,9 +24,9 @@ from lightning_data.loaders.first_batches import warn_unsplit
 from lightning_data.loaders.index_source import index_source
 from lightning_data.loaders.ordering import Ordering
 from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_iterators, original_of
-from lightning_data.loaders.sharding import WatchedInit, splitters_of
+from lightning_data.loaders.sharding import WatchedInit, splitters_of, tie_generators
 from lightning_data.loaders.splitter import Place
-from lightning_data.loaders.user_state import counters
+from lightning_data.loaders.user_state import counters, dataset_counters
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
 
@@ -36,6 +36,7 @@ def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], A
     feed = unwrap(loader, context)
     find_order(feed)
     feed.counters = counters(feed.original, feed.ordering and feed.ordering.sampler)
+    feed.dataset_counters = dataset_counters(feed.original) if feed.ordering else None
     choose_seed(feed)
     choose_shard_seeds(feed)
     compare_kinds(feed)
@@ -97,11 +98,13 @@ def choose_seed(feed: Feed) -> None:
 
 def choose_shard_seeds(feed: Feed) -> None:
     """One for the global generators and one for those that a stream holds. All ranks need the same."""
-    context = feed.context
-    origin = context.ranks.broadcast([each.origin() for each in splitters_of(feed.original)])
+    context, splitters = feed.context, splitters_of(feed.original)
+    own = [context.origins.setdefault(each, each.digests()) for each in splitters]
+    origins = context.ranks.broadcast(own)
+    tie_generators(splitters, origins)
     shared = mix(context.shared_seed, context.salt)
     reachable = context.ranks.size >= context.replicas
-    feed.shard_seeds = [shared, mix(*origin, feed.generator_salt) if reachable else shared]
+    feed.shard_seeds = [shared, mix(str(origins), context.stage, feed.generator_salt) if reachable else shared]
 
 
 def compare_kinds(feed: Feed) -> None:

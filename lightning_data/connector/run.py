@@ -27,7 +27,8 @@ class Run:
     hooks: dict[str, HookMemory] = field(default_factory=dict)
     feeds: dict[Stage, list[Feed]] = field(default_factory=dict)
     tallies: dict[tuple[Stage, int], Tally] = field(default_factory=dict)
-    generators: dict[str, list[Any]] = field(default_factory=dict)
+    generators: dict[tuple[Stage, str], list[Any]] = field(default_factory=dict)
+    origins: dict[Any, list[int]] = field(default_factory=dict)
     rows: list[dict[str, Any]] | None = None  # the report on all ranks, once the loops are done
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
 
@@ -46,6 +47,7 @@ class Run:
             shared_seed=self.seeds[0],
             own_seed=self.seeds[1],
             generators=self.generators,
+            origins=self.origins,
             **details,
         )
 

@@ -9,6 +9,7 @@ import torch
 
 from lightning_data.connector import state as envelope
 from lightning_data.integration.host import run_of
+from lightning_data.integration.metric_states import encode_states
 from lightning_data.integration.progress import Mark, Next, Progress
 from lightning_data.integration.resuming import Resume
 from lightning_data.loaders import stored
@@ -77,6 +78,7 @@ def _rank_record(trainer: Any, progress: Progress, mark: Mark) -> dict[str, Any]
             name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1
         },
         "sums": [each.encode() for each in mark.sums],
+        "metric_states": encode_states(mark.metric_states or {}),
         "loaders": [
             stored.store(feed, position, mark.epoch + mark.finished)
             for feed, position in zip(feeds, mark.positions, strict=False)

@@ -10,7 +10,8 @@ from lightning_data.connector.report import wait_share
 from lightning_data.integration.buffers import find_buffers
 from lightning_data.integration.hooks import saving_last
 from lightning_data.integration.host import run_of
-from lightning_data.integration.progress import Next, Progress
+from lightning_data.integration.metric_states import find_metrics, take_states
+from lightning_data.integration.progress import BeforeValidation, Next, Progress
 from lightning_data.integration.turns import Turns
 from lightning_data.loaders.epoch import Epoch, Turn
 from lightning_data.loaders.feed import OwnState, Position
@@ -100,6 +101,7 @@ class EpochLoopMixin:
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         fit.resume = progress.fixed = None
         progress.buffers = find_buffers(trainer.lightning_module)
+        progress.metrics = find_metrics(trainer.lightning_module)
         progress.open_window()
         if resume is not None and progress.data is not None and done >= fit.max_batches:
             self._ran_out = True  # on another shape, `drop_last` or a limit may leave nothing
@@ -171,10 +173,10 @@ class EpochLoopMixin:
         try:
             super().on_advance_end(data_fetcher)  # type: ignore[misc]
         finally:
-            if progress.validation is not None and not progress.validation[1] and progress.validated:
+            if progress.validation is not None and not progress.validation.scheduled and progress.validated:
                 # A run that is told to stop validates once more. One that goes on would not have drawn for that.
                 if not self.trainer.fit_loop._should_accumulate():
-                    progress.fixed = progress.mark(Next.BATCH, progress.validation[0])
+                    progress.fixed = progress.mark(Next.BATCH, progress.validation)
             if self._batches_that_stepped > logged:
                 progress.began = None
 
@@ -215,5 +217,6 @@ class EpochLoopMixin:
     def before_validation(self) -> None:
         progress = self._progress
         if progress.window is not None:
-            progress.validation, progress.validated = (progress.random(), self.validation_is_scheduled()), False
+            states, progress.validated = take_states(progress.metrics), False
+            progress.validation = BeforeValidation(progress.random(), states, self.validation_is_scheduled())
             self._validated_at = self.batch_progress.current.ready

@@ -31,7 +31,7 @@ class _Setup:
 
     ranks: Ranks | None = None
     loaders: Counter[str] = field(default_factory=Counter)  # by kind, since one rank may set up some by itself
-    generators: dict[str, list[Any]] = field(default_factory=dict)
+    generators: dict[Any, list[Any]] = field(default_factory=dict)
     hand_set: HandSet = field(default_factory=HandSet)
 
 

@@ -20,33 +20,42 @@ def checkpointed_state_kept(trainer: Any) -> Iterator[None]:
     homes = {str(getattr(owner.on_train_epoch_start, "__module__", "")).partition(".")[0] for owner in owners}
     users = bool(homes - {trainer._api.package.partition(".")[0]})  # Lightning's own hooks change no tensors
     tensors = _copies(_tensors(trainer.lightning_module)) if users else {}
-    kept = [_KeptState(optimizer) for optimizer in trainer.optimizers if users]
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    settings = [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
-    holders = [config.scheduler for config in trainer.lr_scheduler_configs]
-    holders += [each for each in trainer.callbacks if trainer._api.is_overridden("on_train_epoch_start", each)]
-    states = [copy.deepcopy(holder.state_dict()) for holder in holders]
+    optimizers = [_KeptOptimizer(optimizer, with_state=users) for optimizer in trainer.optimizers]
+    schedulers = [_kept(config.scheduler) for config in trainer.lr_scheduler_configs]
+    callbacks = [each for each in trainer.callbacks if trainer._api.is_overridden("on_train_epoch_start", each)]
+    states = list(map(_kept, callbacks))
     yield
     _put_back(_tensors(trainer.lightning_module), tensors)
-    for each in kept:
-        each.restore()
-    for group, setting in zip(groups, settings, strict=True):
-        group.update(setting)
-    for holder, state in zip(holders, states, strict=True):
-        if fingerprint(holder.state_dict()) != fingerprint(state):
+    for kept, optimizer in zip(optimizers, trainer.optimizers, strict=False):  # the hook may have made new ones
+        kept.restore(optimizer)
+    now = [config.scheduler for config in trainer.lr_scheduler_configs]
+    for holder, (kind, state) in (*zip(now, schedulers, strict=False), *zip(callbacks, states, strict=True)):
+        if kind is type(holder) and fingerprint(state) != fingerprint(holder.state_dict()):
             holder.load_state_dict(state)
 
 
-class _KeptState:
-    def __init__(self, optimizer: Any) -> None:
-        self._state = getattr(optimizer, "state", {})
-        self._entries = {key: dict(entry) for key, entry in self._state.items() if isinstance(entry, dict)}
-        self._copies = {key: _copies(entry) for key, entry in self._entries.items()}
+def _kept(holder: Any) -> tuple[Any, Any]:
+    return type(holder), copy.deepcopy(holder.state_dict())
 
-    def restore(self) -> None:
+
+class _KeptOptimizer:
+    def __init__(self, optimizer: Any, with_state: bool) -> None:
+        state = getattr(optimizer, "state", {}) if with_state else {}
+        self._entries = {key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)}
+        self._copies = {key: _copies(entry) for key, entry in self._entries.items()}
+        self._settings = [
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            for group in optimizer.param_groups
+        ]
+
+    def restore(self, optimizer: Any) -> None:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for key, entry in self._entries.items():
-            self._state[key] = entry
-            _put_back(entry, self._copies[key])
+            if id(key) in held or not torch.is_tensor(key):
+                optimizer.state[key] = entry
+                _put_back(entry, self._copies[key])
+        for group, setting in zip(optimizer.param_groups, self._settings, strict=False):
+            group.update(setting)
 
 
 def _tensors(module: Any) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Follows the training loop, so that at any moment it can name the point from which a resumed run goes on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Self
 
 import torch
+from torchmetrics import Metric
 
 from lightning_data.integration.buffers import KeptBuffers, Place
+from lightning_data.integration.metric_states import States, take_states
 from lightning_data.integration.results import Sum
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Position
@@ -71,7 +73,14 @@ class Mark(NamedTuple):
     positions: tuple[Position, ...]
     finished: bool = False  # the epoch's data is used up, and `positions` are the next epoch's
     sums: Sequence[Sum] = ()  # of what has been logged for the epoch's end
+    metric_states: States | None = None
     buffers: KeptBuffers | None = None  # where batches may have run since
+
+
+class BeforeValidation(NamedTuple):
+    random: RandomState
+    metric_states: States
+    scheduled: bool
 
 
 @dataclass
@@ -85,10 +94,11 @@ class Progress:
     epoch_random: RandomState | None = None  # before this epoch's `on_train_epoch_start`, if that drew
     build_random: RandomState | None = None  # before the training loaders were built, if that drew
     began: tuple[int, int] | None = None  # batches and optimizer steps when the current step began
-    validation: tuple[RandomState, bool] | None = None  # before it, and whether it was on schedule
+    validation: BeforeValidation | None = None
     validated: bool = False
     ending: bool = False  # in `on_train_epoch_end`
     buffers: list[Place] | None = None  # the module's, as of the epoch's start
+    metrics: dict[str, Metric] = field(default_factory=dict)  # likewise
     final: dict[str, Any] | None = None  # the state of all ranks when `fit` ended
 
     def random(self) -> RandomState:
@@ -97,20 +107,22 @@ class Progress:
     def if_drawn(self, before: RandomState) -> RandomState | None:
         return None if before.same_as(self.random()) else before
 
-    def mark(self, next_: Next, random: RandomState | None = None, ahead: int = 0) -> Mark:
+    def mark(self, next_: Next, before: BeforeValidation | None = None, ahead: int = 0) -> Mark:
         fit = self.trainer.fit_loop
         batches, data = fit.epoch_loop.batch_progress, self.data
-        counts = batches.total.processed + ahead, fit.epoch_loop._batches_that_stepped, random or self.random()
+        random = before.random if before else self.random()
+        counts = batches.total.processed + ahead, fit.epoch_loop._batches_that_stepped, random
         epoch = fit.epoch_progress.current.processed
         inside = next_ not in (Next.EPOCH, Next.EPOCH_END)
         sums = fit.epoch_loop._results.sums() if inside else ()
+        states = before.metric_states if before else take_states(self.metrics) if inside and self.metrics else None
         if data is None:  # between epochs, or in a finished one that a resume has entered again
             loaders = fit._combined_loader
             starts = tuple(feed.start for feed in loaders.feeds) if loaders is not None else ()
-            return Mark(next_, epoch, batches.current.processed * inside, *counts, starts, inside, sums)
+            return Mark(next_, epoch, batches.current.processed * inside, *counts, starts, inside, sums, states)
         finished = bool(batches.is_last_batch)
         positions = data.next_starts() if finished else data.positions
-        return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished, sums)
+        return Mark(next_, epoch, batches.current.processed + ahead, *counts, positions, finished, sums, states)
 
     def open_window(self) -> None:
         self.window = self.mark(Next.BATCH)
@@ -141,7 +153,7 @@ class Progress:
             return self.window
         if self.validation is None:
             return self.mark(Next.VALIDATION if loop.validation_is_scheduled() else Next.STEP_END, ahead=ahead)
-        before, scheduled = self.validation
+        before, scheduled = self.validation, self.validation.scheduled
         if scheduled and self.validated:
             return self.mark(Next.STEP_END)
         return self.mark(Next.VALIDATION if scheduled else Next.STEP_END, before)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torchmetrics import Metric
 
+from lightning_data.integration.metric_states import is_kept
 from lightning_data.ranks.base import Ranks
 
 _SETTINGS = (
@@ -17,29 +18,22 @@ _SETTINGS = (
     "add_dataloader_idx",
     "metric_attribute",
 )
-_SMALL_STATE = 1024  # elements
 
 
 class Sum(NamedTuple):
     meta: Any
-    value: torch.Tensor | float = 0.0
+    value: torch.Tensor | None = None  # None for a torchmetrics object, which holds its own
     weight: torch.Tensor | int = 1
-    states: dict[str, torch.Tensor] | None = None  # of a torchmetrics object
 
     def encode(self) -> dict[str, Any]:
-        held = (self.states or {}).items()
-        states = {name: [str(state.dtype).removeprefix("torch."), state.tolist()] for name, state in held}
-        return {**_settings(self.meta), "value": float(self.value), "count": float(self.weight), "states": states}
+        value = None if self.value is None else float(self.value)
+        return {**_settings(self.meta), "value": value, "count": float(self.weight)}
 
 
 def _sum_of(entry: Any) -> Sum | None:
     if entry.is_tensor:  # logging replaces these tensors, so they need no copy
         return Sum(entry.meta, entry.value, vars(entry).get("cumulated_batch_size", 1))
-    states = entry.value.metric_state
-    if not states or not all(type(state) is torch.Tensor and not state.is_complex() for state in states.values()):
-        return None
-    small = sum(state.numel() for state in states.values()) <= _SMALL_STATE
-    return Sum(entry.meta, states={name: state.detach().clone() for name, state in states.items()}) if small else None
+    return Sum(entry.meta) if is_kept(entry.value) else None
 
 
 class ResultsMixin(dict[str, Any]):
@@ -99,12 +93,11 @@ class ResultsMixin(dict[str, Any]):
 
     def restore_sums(self, trainer: Any, sums: list[dict[str, Any]]) -> None:
         for stored in sums:
-            key, states = f"{stored['fx']}.{stored['name']}", stored["states"]
-            settings = {name: value for name, value in stored.items() if name not in ("value", "count", "states")}
-            numbers = {name: None if states else torch.tensor(stored[name]) for name in ("value", "count")}
-            entry = {"settings": settings, "dtype": None if states else torch.float32, **numbers}
-            if self._add(trainer, key, entry) and states:
-                _load_states(self[key].value, states)
+            settings = {name: value for name, value in stored.items() if name not in ("value", "count")}
+            metric = stored["value"] is None
+            numbers = {name: None if metric else torch.tensor(stored[name]) for name in ("value", "count")}
+            entry = {"settings": settings, "dtype": None if metric else torch.float32, **numbers}
+            self._add(trainer, f"{stored['fx']}.{stored['name']}", entry)
         if sums:
             trainer._logger_connector._first_loop_iter = False  # or the first batch would clear them
 
@@ -126,16 +119,6 @@ class ResultsMixin(dict[str, Any]):
             added.value = entry["value"].to(module.device)
             added.cumulated_batch_size = entry["count"].to(module.device)
         return True
-
-
-def _load_states(metric: Any, stored: dict[str, Any]) -> None:
-    """Unless the metric has become another since. A state may have grown from a scalar in the first update."""
-    states = {name: torch.tensor(values, dtype=getattr(torch, dtype)) for name, (dtype, values) in stored.items()}
-    own = metric.metric_state
-    if own.keys() == states.keys() and all(own[name].shape in ((), (1,), states[name].shape) for name in own):
-        for name, state in states.items():
-            setattr(metric, name, state.to(metric.device))
-        metric._update_count, metric._computed = 1, None
 
 
 def _is_for_all(entry: Any) -> bool:

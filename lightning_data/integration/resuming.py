@@ -15,6 +15,7 @@ from lightning_data.connector.hook_inputs import names_used
 from lightning_data.integration.buffers import restore_buffers
 from lightning_data.integration.hooks import checkpointed_state_kept
 from lightning_data.integration.host import run_of
+from lightning_data.integration.metric_states import restore_states
 from lightning_data.integration.progress import Next, RandomState
 from lightning_data.loaders import stored
 from lightning_data.loaders.feed import Feed
@@ -164,6 +165,7 @@ class Resume:
             set_count(loop.batch_progress.current, self.batch)
             loop.batch_progress.is_last_batch = self.finished
             loop._results.restore_sums(self._trainer, self._any["sums"])
+            restore_states(self._trainer.lightning_module, self._any["metric_states"])
             if not self.skips:
                 restore_buffers(self._trainer.lightning_module, self.state["buffers"])
             self._restore(self._random)

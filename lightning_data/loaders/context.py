@@ -65,13 +65,18 @@ class Context:
     shared_seed: int = 0
     own_seed: int = 0
     tally: Tally = field(default_factory=Tally)
-    generators: dict[str, list[Any]] = field(default_factory=dict)  # those that each loader of the run holds, by salt
+    generators: dict[tuple[Stage, str], list[Any]] = field(default_factory=dict)  # held by each loader of the run
+    origins: dict[Any, list[int]] = field(default_factory=dict)  # digests of those in each sharded stream, as first met
 
     def salt_for(self, generators: list[Any]) -> str:
-        """Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not."""
-        self.generators[self.salt] = generators
-        earlier = takewhile(lambda salt: salt != self.salt, self.generators)
-        taken = {id(generator) for salt in earlier for generator in self.generators[salt]}
+        """Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not.
+
+        Only a stage's own loaders count, since the order in which stages are built varies.
+        """
+        own = self.stage, self.salt
+        self.generators[own] = generators
+        earlier = [key for key in takewhile(own.__ne__, self.generators) if key[0] == self.stage]
+        taken = {id(generator) for key in earlier for generator in self.generators[key]}
         return "" if taken.isdisjoint(map(id, generators)) else self.salt
 
     def warn(self, kind: str, message: str, everywhere: bool = False) -> None:

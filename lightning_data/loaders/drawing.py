@@ -28,13 +28,13 @@ def computed_order(sampler: Any, key: int) -> Computed | None:
 class Draw:
     """One pass of a sampler, under private states of the global generators and of those that it holds."""
 
-    def __init__(self, sampler: Any, key: int, generator_states: list[Any] | None, generator_key: int) -> None:
+    def __init__(self, sampler: Any, key: int, generator_states: list[Any] | None, generator_keys: list[int]) -> None:
         self._sampler = sampler
         parts = samplers_in(sampler)
         self._scopes: list[AbstractContextManager[Any]] = [
             swapping,
             Private(key),
-            Borrowed(generators_in(parts), generator_states, generator_key),
+            Borrowed(generators_in(parts), generator_states, generator_keys),
         ]
         self.asked = 0  # calls of `next`, counting one that found the end
 

@@ -68,7 +68,9 @@ class Feed:
         self.start = Position()  # of the next pass
         self.restored = False  # `start` comes from a checkpoint
         self.counters = 0  # a digest of its sampler's or stream's, as built
-        self.user_restored = False  # the user's own code has set those from the checkpoint
+        self.dataset_counters: int | None = None  # the same of an indexable dataset
+        self.user_loads = False  # the user's own code has seen the checkpoint
+        self.user_restored = False  # the user's own code has set `counters` from the checkpoint
         self.checked = False  # ranks have compared their first batches
         self.diverged = False  # ranks hold different orders or kinds of loader, so their passes may differ
         self.communicates: bool | None = None  # whether the evaluation step does, once one has run
@@ -167,7 +169,8 @@ class Feed:
             self.plan.pass_seed = mix(self.seed, self.epoch, cycle)
         self.plan.error = None
         for number, splitter in enumerate(self.splitters):
-            splitter.begin_pass(*(mix(seed, number, self.epoch, cycle) for seed in self.shard_seeds))
+            seed, held_seed = self.shard_seeds
+            splitter.begin_pass(mix(seed, number, self.epoch, cycle), mix(held_seed, self.epoch, cycle))
         for member in self.members:
             member.prepare_pass(cycle)
         if self.copy is not None:

@@ -104,9 +104,8 @@ class Ordering:
         """The first pass follows the generators that the sampler holds. Later ones derive from those alone."""
         when = (0, 0) if self.fixed else (epoch, cycle)
         states = self.generator_states if when == (0, 0) and not self.generator_salt else None
-        return Draw(
-            sampler, self._key(epoch, cycle), states, mix(str(self.generator_states), self.generator_salt, *when)
-        )
+        keys = [mix(str(state), self.generator_salt, *when) for state in (*self.generator_states, None)]
+        return Draw(sampler, self._key(epoch, cycle), states, keys)
 
     def set_epoch(self, epoch: int, spared: Container[int] = ()) -> None:
         self.epoch, self._reshuffles = epoch, None

@@ -1,5 +1,6 @@
 """`shard`: split a stream over ranks and workers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -62,6 +63,16 @@ class SizedShardedStream(ShardedStream[T]):
 def splitters_of(loader: Any) -> list[Splitter]:
     dataset = loader.dataset if is_torch_loader(loader) else loader
     return [part._splitter for part in datasets_in(dataset) if isinstance(part, ShardedStream)]
+
+
+def tie_generators(splitters: list[Splitter], origins: list[list[int]]) -> None:
+    """Generators that the user seeded alike stay alike, as for zipped streams. One that is used twice does not."""
+    digests = [digest for origin in origins for digest in origin]
+    uses: Counter[int] = Counter()
+    for splitter, origin in zip(splitters, origins, strict=False):
+        held = splitter.held()
+        splitter.ties = [(digests.index(digest), uses[id(each)]) for each, digest in zip(held, origin, strict=False)]
+        uses.update(map(id, held))
 
 
 @dataclass

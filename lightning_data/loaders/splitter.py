@@ -75,11 +75,11 @@ class Splitter:
         self.place: Place | None = None
         self.split_by_init = False  # a `worker_init_fn` has narrowed the source to its worker
         self.writes = 0
+        self.ties: list[tuple[int, int]] = []  # for each generator that the source holds; equal ones get one seed
         self._epoch: int | None = None
         self._native: Any = None
         self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
         self._notes: torch.Tensor | None = None  # of the first two workers: items seen, who splits, digests
-        self._origin: int | None = None
         self._latest = _Reading()
         self._loaded: dict[str, Any] | None = None
 
@@ -91,11 +91,11 @@ class Splitter:
         if place != self.place:
             self.place, self._native = place, None
 
-    def origin(self) -> int:
-        """A digest of the generators that the source holds, as the user seeded them."""
-        if self._origin is None:
-            self._origin = fingerprint(list(map(generators.get_state, generators_in(datasets_in(self.source)))))
-        return self._origin
+    def held(self) -> list[Any]:
+        return generators_in(datasets_in(self.source))
+
+    def digests(self) -> list[int]:
+        return [fingerprint(generators.get_state(each)) for each in self.held()]
 
     def begin_pass(self, seed: int, held_seed: int) -> None:
         assert self._board is not None
@@ -163,8 +163,8 @@ class Splitter:
         if loaded and loaded["random"]:
             scope.continue_from(Snapshot(*loaded["random"]))
         elif not loaded:
-            for number, held in enumerate(generators_in(datasets_in(stream))):
-                generators.reseed(held, held_seed + number)
+            for number, held in enumerate(self.held()):
+                generators.reseed(held, mix(held_seed, *(self.ties[number] if number < len(self.ties) else [number])))
         if has_shard_method(stream):
             part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
             return _read(part, reading, Place(), 0, 1, WatchedInfo(info, id=0, num_workers=1, seed=seed), None)

@@ -10,6 +10,7 @@ from lightning_data.loaders.feed import Feed, OwnState, Position
 from lightning_data.loaders.passes import RESUME_CURE
 from lightning_data.workers.seeding import Snapshot
 
+_OWN_CODE_CURE = "If code of your own skips the data that was used, remove it: the Trainer does that by itself."
 _SEED_CURE = "A random split repeats only after `seed_everything(...)`, or with a seeded `generator`."
 
 
@@ -62,6 +63,7 @@ def store(feed: Feed, position: Position, epoch: int) -> dict[str, Any]:
         "before": position.before,
         "drifts": position.drifts,
         "counters": feed.counters,
+        "dataset_counters": feed.dataset_counters,
         "generators": position.generators if ordering is None else ordering.generator_states,
         "past": [] if ordering is None else ordering.past(epoch),
         "own": own and {"at": own.at, "finished": own.finished, "random": own.random and own.random.encode()},
@@ -78,6 +80,7 @@ def for_another_rank(record: dict[str, Any]) -> dict[str, Any]:
 
 def restore_seeds(feed: Feed, record: dict[str, Any], user_loads: bool = False) -> None:
     """Before the epoch is set. ``user_loads`` says that code of the user's has seen the checkpoint."""
+    feed.user_loads = user_loads
     alike = record["shape"] == shape(feed) and not record.get("foreign")
     feed.user_restored = user_loads and alike and record["counters"] != feed.counters and not feed.keeps_own_state
     if feed.user_restored:
@@ -134,7 +137,15 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
             position, form = reshaped, []
     if data or form:
         cure = f"{_SEED_CURE} {RESUME_CURE}" if any("subset" in each for each in data) else RESUME_CURE
+        if feed.user_loads and any("length" in each for each in data):
+            cure = f"{_OWN_CODE_CURE} Otherwise: {cure}"
         raise RuntimeError(f"Cannot resume {feed.name} inside its epoch: {'; '.join(data + form)}. {cure}")
+    if feed.user_loads and record["dataset_counters"] != feed.dataset_counters and not record.get("foreign"):
+        feed.context.warn(
+            "offset",
+            f"The dataset of {feed.name} holds other integers than it was built with before the checkpoint. If one is"
+            f" an offset, samples are lost, since {position.batches} batches are skipped as well. {_OWN_CODE_CURE}",
+        )
     if feed.ordering is not None:
         feed.ordering.skip_cycles(position.cycle)
     feed.start, feed.restored = position, True

@@ -16,6 +16,12 @@ def counters(loader: Any, sampler: Any) -> int:
     return fingerprint([value for value in _attributes(parts) if type(value) is int])
 
 
+def dataset_counters(loader: Any) -> int:
+    """The same for an indexable dataset. Its epoch is ours to set."""
+    held = (item for part in datasets_in(loader.dataset) for item in getattr(part, "__dict__", {}).items())
+    return fingerprint([value for name, value in held if type(value) is int and "epoch" not in name])
+
+
 def contents(loader: Any) -> int:
     """The same for a stream, with the beginnings of its lists, which it may shuffle in place."""
     values = _attributes(_streams(loader))

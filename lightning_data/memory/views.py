@@ -15,6 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from lightning_data.memory.segment import Segment, pristine_segment
 
 _READS = 32  # at least, between two looks at the records that are out
+_Out = tuple[Any, list[Any], list[int]]  # a record, and its fields and their sizes when it was read
 
 # Pickles inside a segment refer to it as None.
 _reading: ContextVar[Segment] = ContextVar("segment")
@@ -82,7 +83,7 @@ class SharedList(MutableSequence[Any]):
         self._offsets = memoryview(self._segment)[table : table + 8 * (length + 1)].cast("q")
         self._private: list[Any] | None = None
         self._changed = changed or {}
-        self._out: dict[int, tuple[Any, list[Any]]] = {}  # records that may still be in use, and their fields when read
+        self._out: dict[int, _Out] = {}  # records that may still be in use
         self._reads_left = _READS
 
     def __len__(self) -> int:
@@ -100,7 +101,7 @@ class SharedList(MutableSequence[Any]):
             return out[0]
         record = loads(self._segment, self._offsets[i], self._offsets[i + 1])
         if (fields := _fields(record)) is not None:
-            self._out[i] = record, fields
+            self._out[i] = record, fields, _sizes(fields)
             self._reads_left -= 1
             if self._reads_left <= 0:
                 self._settle()
@@ -111,7 +112,7 @@ class SharedList(MutableSequence[Any]):
         for i, entry in self._out.copy().items():  # other threads may be reading
             done = _holders(entry) <= _UNHELD
             now = _fields(entry[0]) or []
-            if len(now) != len(entry[1]) or any(map(is_not, now, entry[1])):
+            if len(now) != len(entry[1]) or any(map(is_not, now, entry[1])) or _sizes(now) != entry[2]:
                 self._changed[i], done = entry[0], True
             if done:
                 self._out.pop(i, None)
@@ -149,6 +150,8 @@ class SharedList(MutableSequence[Any]):
     def __mul__(self, times: int) -> list[Any]:
         return list(self) * times
 
+    __rmul__ = __mul__
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | SharedList) and list(self) == list(other)
 
@@ -177,17 +180,22 @@ def _fields(record: Any) -> list[Any] | None:
     return [*fields, *fields.values()] if fields or hasattr(record, "__dict__") else None
 
 
+def _sizes(fields: list[Any]) -> list[int]:
+    """They show ``record["ids"] += [end]``, which leaves the same list in the field."""
+    return [len(each) for each in fields if type(each) in (list, dict, set)]
+
+
 def attributes(value: object) -> dict[str, Any]:
     """Those in slots too."""
     state: Any = object.__getstate__(value)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
 
 
-def _holders(entry: tuple[Any, list[Any]]) -> int:
+def _holders(entry: _Out) -> int:
     return sys.getrefcount(entry[0])  # dicts and lists take no weak references
 
 
-_UNHELD = _holders(([], []))
+_UNHELD = _holders(([], [], []))
 
 
 ForkingPickler.register(SharedList, SharedList.reduce_for_process)

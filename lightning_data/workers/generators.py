@@ -59,17 +59,17 @@ def reseed(generator: Any, seed: int) -> None:
 class Borrowed:
     """A scope in which the user's generators run on states of ours. Outside it they are as the user left them."""
 
-    def __init__(self, generators: list[Any], states: list[Any] | None, seed: int) -> None:
-        """Starts from ``states``, or else from ``seed``."""
+    def __init__(self, generators: list[Any], states: list[Any] | None, seeds: list[int]) -> None:
+        """Starts from ``states``, or else from ``seeds``. The last seed also serves generators beyond them."""
         self._generators = generators
         self._states = states if states is not None and len(states) == len(generators) else None
-        self._seed = seed
+        self._seeds = seeds
 
     def __enter__(self) -> None:
         self._outer = [get_state(generator) for generator in self._generators]
         for number, generator in enumerate(self._generators):
             if self._states is None:
-                reseed(generator, self._seed + number)
+                reseed(generator, self._seeds[number] if number < len(self._seeds) else self._seeds[-1] + number)
             else:
                 set_state(generator, self._states[number])
 

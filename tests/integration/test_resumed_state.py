@@ -1,7 +1,9 @@
 """A resume applies nothing twice: not hooks, not batches, and not a position that the user restores as well."""
 
+import contextlib
 import os
 import random
+from collections import defaultdict
 
 import pytest
 import pytorch_lightning as pl
@@ -194,3 +196,65 @@ def test_a_stream_that_changes_as_it_is_read_is_reported(in_place):
     first.save_checkpoint("end.ckpt")
     trainer(1, max_epochs=2).fit(Recorder(), DataLoader(Shuffles(), 2), ckpt_path="end.ckpt")
     assert len(warned("changes its own attributes")) == in_place
+
+
+@pytest.mark.parametrize("change", ["state", "optimizers"])
+def test_a_hook_that_replaces_the_optimizer_or_its_state_does_not_undo_the_checkpoint(change):
+    class Replaces(Noisy):
+        def on_train_epoch_start(self):
+            if change == "state":
+                self.trainer.optimizers[0].state = defaultdict(dict)
+            else:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    assert_resumes_anywhere(lambda: DataLoader(Ids(6), 2), model=Replaces)
+
+
+def test_metrics_that_are_wrapped_or_read_only_at_the_epochs_end_count_each_batch_once():
+    class Measures(Noisy):
+        def __init__(self, tag):
+            super().__init__(tag)
+            self.total, self.validated = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+            self.running = torchmetrics.wrappers.Running(torchmetrics.MeanMetric(), 3)
+            self.root = torchmetrics.SumMetric() ** 0.5
+
+        def training_step(self, batch, batch_idx):
+            for metric in (self.total, self.running, self.root):
+                metric.update(batch.float())
+            self.log_dict({"running": self.running, "root": self.root}, on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.validated.update(batch.float())
+
+        def on_train_epoch_end(self):
+            logged = [self.trainer.callback_metrics[name] for name in ("running", "root")]
+            note("ends", values=[float(each) for each in (self.total.compute(), self.validated.compute(), *logged)])
+
+    hooks = "on_train_batch_start", "on_train_batch_end", "on_validation_batch_end", "on_validation_end"
+    assert_resumes_anywhere(lambda: (DataLoader(Ids(9), 2), DataLoader(Ids(4), 2)), 1, hooks, Measures, max_epochs=1)
+    ends = [record["values"] for record in notes("ends")]
+    assert len(ends) == 14 and all(values == pytest.approx([36, 6, 6, 6]) for values in ends)
+
+
+@pytest.mark.parametrize("where", ["dataset", "sampler"])
+def test_code_of_the_users_that_skips_data_in_a_way_that_cannot_be_followed_is_named(where):
+    class Skips(pl.LightningDataModule):
+        done = 0
+
+        def train_dataloader(self):
+            dataset = Ids(8)
+            dataset.start = self.done if where == "dataset" else 0
+            return DataLoader(dataset, 2, sampler=list(range(self.done - dataset.start, 8)))
+
+        def state_dict(self):
+            return {"done": 2 * self.trainer.global_step}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
+
+    trainer(1, callbacks=[save_every(2)]).fit(Recorder(), Skips())
+    cure = "If code of your own skips the data"
+    with pytest.raises(RuntimeError, match=cure) if where == "sampler" else contextlib.nullcontext():
+        trainer(1).fit(Recorder(), Skips(), ckpt_path="ckpt/2.ckpt")
+    assert len(warned(cure)) == (where == "dataset")

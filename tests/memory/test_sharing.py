@@ -229,3 +229,10 @@ def test_arguments_of_any_type_tell_calls_apart():
 
     trainer().fit(Recorder(), loader)
     assert [record["same"] for record in notes("calls")] == [True] * 6
+
+
+def test_a_field_that_is_extended_in_place_is_kept():
+    records = share(lambda: [{"ids": [i]} for i in range(2000)])
+    for record in records:
+        record["ids"] += [-1]
+    assert 2 * records == 2 * [{"ids": [i, -1]} for i in range(2000)]
