@@ -20,7 +20,8 @@ def test_digits():
 
 def test_before_and_after_as_the_readme_shows_it():
     text = output("before_after.py")
-    assert text.split("\n")[:3] == ["true mean: 6.00", "pytorch_lightning: 5.27", "lightning_data: 6.00"]
+    means = re.findall(r"(?:true mean|pytorch_lightning|lightning_data): .*", text)  # some gloo versions print too
+    assert means == ["true mean: 6.00", "pytorch_lightning: 5.27", "lightning_data: 6.00"]
     assert (ROOT / "examples/before_after.py").read_text().partition('"""\n\n')[2] in (ROOT / "README.md").read_text()
 
 
@@ -37,7 +38,8 @@ def test_reusable_loader():
 
 def test_fabric_loop():
     text = output("fabric_loop.py")
-    assert "resumed" in text and sorted(map(int, re.findall(r"\d+", text))) == list(range(12))
+    samples = " ".join(re.findall(r"samples \[.*\]", text))
+    assert "resumed" in text and sorted(map(int, re.findall(r"\d+", samples))) == list(range(12))
 
 
 def test_kill_and_resume():
