@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.ranks.fingerprint import tensor_bytes
 from lightning_data.workers.seeding import tensor_from_text, to_text
 
 _LIMIT = 2**16  # elements; larger buffers are mostly constants, and a copy for each step would be dear
@@ -43,8 +44,8 @@ class KeptBuffers:
         now, changed = _small(self._places), {}
         for names, sizes, copy in self._copies:
             for name, earlier in zip(names, copy.cpu().split(sizes), strict=True):
-                if name in now and _fits(now[name], earlier) and _bytes(now[name]) != _bytes(earlier):
-                    changed[name] = to_text(_bytes(earlier))
+                if name in now and _fits(now[name], earlier) and tensor_bytes(now[name]) != tensor_bytes(earlier):
+                    changed[name] = to_text(tensor_bytes(earlier))
         return changed
 
 
@@ -68,7 +69,3 @@ def _is_small(buffer: Any) -> bool:
 
 def _fits(buffer: torch.Tensor, earlier: torch.Tensor) -> bool:
     return buffer.dtype == earlier.dtype and buffer.numel() == earlier.numel() > 0
-
-
-def _bytes(tensor: torch.Tensor) -> bytes:
-    return torch.cat([tensor.cpu().reshape(-1)]).view(torch.uint8).numpy().tobytes()

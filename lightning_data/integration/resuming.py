@@ -109,8 +109,9 @@ class Resume:
                     fit.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         self._build()
         if fit._combined_loader is not None and not self._reloaded:
+            user_loads = _user_loads(trainer)
             for feed, record in zip(fit._combined_loader.feeds, self._records(), strict=False):
-                stored.restore_seeds(feed, record, _user_loads(trainer))
+                stored.restore_seeds(feed, record, user_loads)
 
     def _build(self) -> None:
         trainer, fit = self._trainer, self._trainer.fit_loop

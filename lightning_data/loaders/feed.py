@@ -168,8 +168,8 @@ class Feed:
         else:  # never by rank: a stream that shuffles and then takes every n-th item needs the same draws everywhere
             self.plan.pass_seed = mix(self.seed, self.epoch, cycle)
         self.plan.error = None
+        seed, held_seed = self.shard_seeds
         for number, splitter in enumerate(self.splitters):
-            seed, held_seed = self.shard_seeds
             splitter.begin_pass(mix(seed, number, self.epoch, cycle), mix(held_seed, self.epoch, cycle))
         for member in self.members:
             member.prepare_pass(cycle)

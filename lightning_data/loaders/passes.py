@@ -47,6 +47,9 @@ class Pass:
     def _count_leftovers(self) -> None:
         raise NotImplementedError
 
+    def _below_cap(self) -> bool:
+        return self.cap is None or self.position.batches < self.cap
+
     def more(self) -> bool:
         """Whether there is another batch, on every rank."""
         if self._verdict is None:
@@ -194,12 +197,12 @@ class DealtPass(Pass):
     def may_have_more(self, read_ahead: bool) -> bool:
         if self.lap.lazy and not (self.foresees or self._agrees) and self._verdict is None and self.step:
             if not self.step.last:
-                return self.cap is None or self.position.batches < self.cap
+                return self._below_cap()
         return self.more()
 
     def _has_batch(self) -> bool:
         step = self.lap.upcoming()
-        return step is not None and step.samples > 0 and (self.cap is None or self.position.batches < self.cap)
+        return step is not None and step.samples > 0 and self._below_cap()
 
     def _take(self) -> Any:
         feed = self.feed

@@ -71,7 +71,7 @@ class ReadPass(Pass):
     def may_have_more(self, read_ahead: bool) -> bool:
         if (read_ahead and self.reads_ahead) or self._verdict is not None:
             return self.more()
-        return self.cap is None or self.position.batches < self.cap
+        return self._below_cap()
 
     def _has_batch(self) -> bool:
         if not self._started:
@@ -287,7 +287,9 @@ class ReadPass(Pass):
             before=position.before + self._read_to.batches,
             own=self._keeper.after_pass(self._finished) if self._keeper else None,
             generators=[generators.encode(generator) for generator in self._held],
-            drifts=self._contents not in (None, contents(self.feed.loader)) and not self.feed.continuous,
+            drifts=self._contents is not None
+            and not self.feed.continuous
+            and self._contents != contents(self.feed.loader),
         )
 
     def _count_at_end(self) -> None:

@@ -18,9 +18,8 @@ def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, s
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
         part = (group + spare[:missing])[layout.slice(layout.rank)]
         steps.append(layout.step(part, end, repeats=layout.samples(part[len(own) :])))
-    elif (
-        start and len(group) > layout.span
-    ):  # ranks without an entry of the last step keep one back from the step before
+    elif start and len(group) > layout.span:
+        # Ranks without an entry of the last step keep one back from the step before.
         own = group[layout.slice(layout.rank)]
         steps += [
             step_over(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),

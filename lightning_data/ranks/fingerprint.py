@@ -29,7 +29,7 @@ def leaves(value: Any, depth: int = _DEPTH) -> Iterator[bytes]:
     elif isinstance(value, bytes):
         yield value
     elif isinstance(value, torch.Tensor):
-        yield _tensor_bytes(value)
+        yield tensor_bytes(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif depth:
@@ -37,14 +37,14 @@ def leaves(value: Any, depth: int = _DEPTH) -> Iterator[bytes]:
             yield from leaves(child, depth - 1)
 
 
-def _tensor_bytes(tensor: torch.Tensor) -> bytes:
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
     if tensor.is_nested:
-        return b"".join(map(_tensor_bytes, tensor.unbind()))
+        return b"".join(map(tensor_bytes, tensor.unbind()))
     if tensor.is_meta:
         return str(tensor.shape).encode()
     if tensor.layout is not torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
-        return _tensor_bytes(sparse.indices()) + _tensor_bytes(sparse.values())
+        return tensor_bytes(sparse.indices()) + tensor_bytes(sparse.values())
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().as_subclass(torch.Tensor)
     flat = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu").copy_(plain.reshape(-1))
     return flat.view(torch.uint8).numpy().tobytes()
