@@ -103,8 +103,8 @@ class TimesAgreement(Reports):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx == 1:
             ranks, self.times = self.trainer.data_connector._run.ranks, []
-            self.agree = ranks.largest
-            ranks.largest = self.timed
+            self.agree = ranks.all_reduce_max
+            ranks.all_reduce_max = self.timed
 
     def timed(self, values):
         started = time.perf_counter()

@@ -4,7 +4,18 @@ from pathlib import Path
 import lightning_data
 
 PACKAGE = Path(lightning_data.__file__).parent
-LAYERS = ["options", "order", "ranks", "memory", "workers", "loaders", "connector", "integration"]
+LAYERS = [
+    "options",
+    "order",
+    "objects",
+    "randomness",
+    "ranks",
+    "memory",
+    "workers",
+    "loaders",
+    "connector",
+    "integration",
+]
 LIGHTNING = {"pytorch_lightning", "lightning", "lightning_fabric"}
 
 

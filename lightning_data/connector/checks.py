@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
-from lightning_data.loaders.anatomy import datasets_in, is_torch_loader, length_of, samplers_in
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycling import CycleIterator
-from lightning_data.loaders.structure import children
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.containers import children
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
 
 _ROWS = 4
 

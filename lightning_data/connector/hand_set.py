@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from lightning_data.connector.hook_inputs import names_used
-from lightning_data.loaders.anatomy import datasets_in, follows_epochs, samplers_in
 from lightning_data.loaders.sharding import ShardedStream
+from lightning_data.objects.parts import datasets_in, follows_epochs, samplers_in
 
 
 class HandSet:

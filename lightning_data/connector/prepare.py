@@ -9,14 +9,6 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, subset_digest
-from lightning_data.loaders.anatomy import (
-    Stateful,
-    datasets_in,
-    generators_in,
-    has_own_iter,
-    is_torch_loader,
-    samplers_in,
-)
 from lightning_data.loaders.context import Context, Split
 from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
@@ -27,6 +19,14 @@ from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_it
 from lightning_data.loaders.sharding import WatchedInit, splitters_of, tie_generators
 from lightning_data.loaders.splitter import Place
 from lightning_data.loaders.user_state import counters, dataset_counters
+from lightning_data.objects.parts import (
+    Stateful,
+    datasets_in,
+    generators_in,
+    has_own_iter,
+    is_torch_loader,
+    samplers_in,
+)
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lightning_data.ranks.fingerprint import tensor_bytes
-from lightning_data.workers.seeding import tensor_from_text, to_text
+from lightning_data.objects.fingerprint import tensor_bytes
+from lightning_data.objects.text import tensor_from_text, to_text
 
 _LIMIT = 2**16  # elements; larger buffers are mostly constants, and a copy for each step would be dear
 

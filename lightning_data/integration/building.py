@@ -13,12 +13,12 @@ from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.sources import Passed, is_factory
 from lightning_data.integration.api import is_instance_in_either
 from lightning_data.integration.host import run_of
-from lightning_data.loaders.anatomy import is_torch_loader, length_of
 from lightning_data.loaders.context import Context, Split, Stage, Tally
 from lightning_data.loaders.cycling import CycleIterator
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.rank_copy import retire_iterators
 from lightning_data.loaders.sharding import splitters_of
+from lightning_data.objects.parts import is_torch_loader, length_of
 from lightning_data.order.keys import mix
 
 

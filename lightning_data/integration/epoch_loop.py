@@ -70,7 +70,7 @@ class EpochLoopMixin:
             self._log_wait(wait_share(waited, tallies[0].elapsed - before[0][1]))
 
     def _log_wait(self, share: float) -> None:
-        worst = run_of(self.trainer).ranks.largest([round(share * 1000)])[0] / 1000
+        worst = run_of(self.trainer).ranks.all_reduce_max([round(share * 1000)])[0] / 1000
         if self.trainer.log_every_n_steps and not self.trainer.fit_loop.reentered:
             for logger in self.trainer.loggers:
                 metrics = {WAIT_METRIC: worst, "epoch": self.trainer.current_epoch}

@@ -120,7 +120,7 @@ class EvaluationLoopMixin(PassingMixin):
 
     def _loader_done(self, feed: Feed, samples: int, steps: int) -> None:
         trainer, ranks = self.trainer, run_of(self.trainer).ranks
-        most, least, longest, shortest = ranks.largest([samples, -samples, steps, -steps])
+        most, least, longest, shortest = ranks.all_reduce_max([samples, -samples, steps, -steps])
         if most != -least or longest != -shortest:
             self._uneven = feed.name
             warn_of_zipped_gather(trainer, self._step_name.removesuffix("_step"), feed.context)

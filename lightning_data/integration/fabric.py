@@ -19,7 +19,7 @@ from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.sharding import splitters_of
-from lightning_data.loaders.structure import around_frozen
+from lightning_data.objects.containers import around_frozen
 from lightning_data.ranks.base import Ranks
 
 _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
@@ -128,7 +128,7 @@ class FabricLoader:
         # Ranks end together only when training, and only if they can differ: one rank may evaluate by itself.
         together = torch.is_grad_enabled() and not (feed.dealt and feed.predictable)
         ranks, length = feed.context.ranks if together else Ranks(), feed.length()
-        shortest = -ranks.largest([1 if length is None else -length])[0]
+        shortest = -ranks.all_reduce_max([1 if length is None else -length])[0]
         feed.checked |= not together
         self._data = data = Epoch([feed], "min_size", ranks, [None if shortest < 0 else shortest], number=number)
         dropped = feed.tally.dropped

@@ -77,7 +77,7 @@ class FitLoopMixin:
         """A collective. Reads the loaders' lengths, and tells the Trainer if the epoch's has changed."""
         trainer, loaders = self.trainer, self._combined_loader
         own = [feed.length() for feed in loaders.feeds]
-        agreed = run_of(trainer).ranks.largest([1 if length is None else -length for length in own])
+        agreed = run_of(trainer).ranks.all_reduce_max([1 if length is None else -length for length in own])
         self.caps = [None if length > 0 else -length for length in agreed]
         for feed, cap in zip(loaders.feeds, self.caps, strict=True):
             if cap == 0:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.buffers import find_buffers
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.overrides import override_method
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def forgiving_epoch_end(trainer: Any) -> Iterator[None]:
     with ExitStack() as stack:
         hooks = [(owner, "on_train_epoch_end") for owner in (trainer.lightning_module, *trainer.callbacks)]
         for owner, name in (*hooks, (trainer.fit_loop.epoch_loop, "update_lr_schedulers")):
-            stack.enter_context(shadowed(owner, name, partial(forgive, owner, name)))
+            stack.enter_context(override_method(owner, name, partial(forgive, owner, name)))
         yield
 
 
@@ -123,7 +123,7 @@ def saving_last(trainer: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         if trainer.checkpoint_callbacks and trainer._api.is_overridden("on_train_batch_end", trainer.lightning_module):
-            stack.enter_context(shadowed(trainer.lightning_module, "on_train_batch_end", then_save))
+            stack.enter_context(override_method(trainer.lightning_module, "on_train_batch_end", then_save))
             for callback in trainer.checkpoint_callbacks:
-                stack.enter_context(shadowed(callback, "on_train_batch_end", put_off))
+                stack.enter_context(override_method(callback, "on_train_batch_end", put_off))
         yield

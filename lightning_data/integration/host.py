@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from lightning_data.connector.run import Run
-from lightning_data.connector.shadows import shadowed
 from lightning_data.connector.slow import watching_waits
 from lightning_data.connector.sources import HookMemory
 from lightning_data.loaders.context import Context, Stage
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.overrides import override_method
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.distributed import DistributedRanks, is_initialized
-from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.ranks.node import Node, on_node
 from lightning_data.ranks.through_strategy import StrategyRanks
 
@@ -100,7 +100,7 @@ class Host:
         for name in _HOOKS:
             if trainer._api.is_overridden(name, owner):
                 run.hooks[name] = HookMemory(owner, name, running)
-                run.scope.enter_context(shadowed(owner, name, run.hooks[name]))
+                run.scope.enter_context(override_method(owner, name, run.hooks[name]))
 
     def guard_setup(self) -> None:
         """Ranks without a store learn of a failure only in a collective, so each `setup` ends with one."""
@@ -114,7 +114,7 @@ class Host:
         for owner in (trainer.datamodule, trainer.lightning_module):
             if isinstance(run.ranks, StrategyRanks) and trainer._api.is_overridden("setup", owner):
                 guard = run.scope.enter_context(ExitStack())
-                guard.enter_context(shadowed(owner, "setup", partial(together, guard)))
+                guard.enter_context(override_method(owner, "setup", partial(together, guard)))
 
     def ready(self) -> Run:
         """A collective, before a loader is prepared."""

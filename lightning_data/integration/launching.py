@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_data.ranks.pickling import CopyingPickler, UnpicklableError
+from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
 from lightning_data.workers.shipping import Shipper
 
 

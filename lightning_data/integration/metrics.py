@@ -130,5 +130,7 @@ def tidy(metrics: dict[str, Metric], ranks: Ranks) -> None:
     """A collective. Undoes `level` for the metrics that have been reset since."""
     changed = [metric for metric in metrics.values() if metric.dist_sync_fn is _gather_without_fillers]
     if changed:
-        for metric, in_use in zip(changed, ranks.largest([metric.update_called for metric in changed]), strict=True):
+        for metric, in_use in zip(
+            changed, ranks.all_reduce_max([metric.update_called for metric in changed]), strict=True
+        ):
             metric.dist_sync_fn = _gather_without_fillers if in_use else None

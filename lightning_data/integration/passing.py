@@ -46,7 +46,7 @@ class PassingMixin:
         loaders, ranks = self._combined_loader, run_of(self.trainer).ranks
         feeds = loaders.feeds[0].members if loaders.custom else loaders.feeds
         own = [feed.length() for feed in feeds]
-        most = ranks.largest([length or 0 for length in own] + [length is None for length in own])
+        most = ranks.all_reduce_max([length or 0 for length in own] + [length is None for length in own])
         self._lengths = [
             feed.cycle_to or (math.inf if most[len(feeds) + i] else most[i]) for i, feed in enumerate(feeds)
         ]
@@ -105,7 +105,7 @@ class PassingMixin:
             for feed in feeds:
                 feed.tally.elapsed += perf_counter() - started
             if run.ranks.size > 1 and run.options.exact_evaluation:
-                if run.ranks.largest([sum(feed.tally.repeated for feed in feeds) > repeated])[0]:
+                if run.ranks.all_reduce_max([sum(feed.tally.repeated for feed in feeds) > repeated])[0]:
                     self._tell_of_repeats(feeds[0], replayed=evaluation.replays)
             if self._exact and evaluation.steps:
                 self._loader_done(feeds[0], feeds[0].tally.samples - samples, real)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.building import build
 from lightning_data.integration.host import run_of
 from lightning_data.integration.passing import PassingMixin
 from lightning_data.loaders.context import Split
-from lightning_data.loaders.structure import around_frozen
-from lightning_data.ranks.pickling import CopyingPickler
+from lightning_data.objects.containers import around_frozen
+from lightning_data.objects.overrides import override_method
+from lightning_data.objects.pickling import CopyingPickler
 
 
 class PredictionLoopMixin(PassingMixin):
@@ -70,7 +70,9 @@ class PredictionLoopMixin(PassingMixin):
             self._return_predictions = False
         try:
             with (
-                shadowed(trainer.strategy, "predict_step", self._keep) if self.gathers and not replay else nullcontext()
+                override_method(trainer.strategy, "predict_step", self._keep)
+                if self.gathers and not replay
+                else nullcontext()
             ):
                 super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)  # type: ignore[misc]
         finally:

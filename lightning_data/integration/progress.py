@@ -13,8 +13,9 @@ from lightning_data.integration.metric_states import States, take_states
 from lightning_data.integration.results import Sum
 from lightning_data.loaders.epoch import Epoch
 from lightning_data.loaders.feed import Position
-from lightning_data.ranks.fingerprint import fingerprint
-from lightning_data.workers.seeding import Snapshot, tensor_from_text, to_text
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.text import tensor_from_text, to_text
+from lightning_data.randomness.global_rng import RngState
 
 
 class Next(Enum):
@@ -30,13 +31,13 @@ class Next(Enum):
 class RandomState(NamedTuple):
     """The generators that a model draws from."""
 
-    host: Snapshot
+    host: RngState
     device: torch.Tensor | None
 
     @classmethod
     def take(cls, device: torch.device) -> Self:
         module = _generator_module(device)
-        return cls(Snapshot.take(), module and module.get_rng_state(device))
+        return cls(RngState.take(), module and module.get_rng_state(device))
 
     def restore(self, device: torch.device) -> None:
         self.host.restore()
@@ -56,7 +57,7 @@ class RandomState(NamedTuple):
     @classmethod
     def decode(cls, stored: dict[str, Any], device: torch.device) -> Self:
         on_device = stored.get(device.type)
-        return cls(Snapshot.decode(stored), on_device and tensor_from_text(on_device))
+        return cls(RngState.decode(stored), on_device and tensor_from_text(on_device))
 
 
 def _generator_module(device: torch.device) -> Any:

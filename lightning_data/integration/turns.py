@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils._pytree import tree_unflatten  # what Lightning's CombinedLoader nests batches with
 
-from lightning_data.connector.shadows import shadowed
 from lightning_data.integration.host import run_of
 from lightning_data.loaders.epoch import Turn
-from lightning_data.loaders.structure import around_frozen, holds_frozen
+from lightning_data.objects.containers import around_frozen, holds_frozen
+from lightning_data.objects.overrides import override_method
 
 
 class Turns:
@@ -73,6 +73,6 @@ def _pass_frozen(trainer: Any) -> None:
     if run.passes_frozen:
         return
     run.passes_frozen = True
-    run.scope.enter_context(shadowed(trainer.precision_plugin, "convert_input", around_frozen))
+    run.scope.enter_context(override_method(trainer.precision_plugin, "convert_input", around_frozen))
     if not trainer._api.is_overridden(hook, trainer.lightning_module):
-        run.scope.enter_context(shadowed(trainer.lightning_module, hook, around_frozen))
+        run.scope.enter_context(override_method(trainer.lightning_module, hook, around_frozen))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lightning_data.connector.hook_inputs import names_used
-from lightning_data.connector.shadows import shadowed
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.structure import children, rebuilt
+from lightning_data.objects.containers import children, rebuilt
+from lightning_data.objects.overrides import override_method
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def padding_gathers(trainer: Any, context: Context) -> Iterator[None]:
         if contents is None:
             return data
         if type(data) in (list, tuple):
-            most, least = ranks.largest([len(contents), -len(contents)])
+            most, least = ranks.all_reduce_max([len(contents), -len(contents)])
             if most != -least and least:
                 tell()
                 contents += contents[-1:] * (most - len(contents))
@@ -55,8 +55,8 @@ def padding_gathers(trainer: Any, context: Context) -> Iterator[None]:
                     tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return gather(tensor, group, *args, **kwargs)
 
-    with shadowed(trainer.lightning_module, "all_gather", gather_collection):
-        with shadowed(trainer.strategy, "all_gather", gather_tensor):
+    with override_method(trainer.lightning_module, "all_gather", gather_collection):
+        with override_method(trainer.strategy, "all_gather", gather_tensor):
             try:
                 yield
             except (RuntimeError, ValueError, IndexError) as error:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from lightning_data.loaders.anatomy import follows_epochs, generators_in, length_of, samplers_in
+from lightning_data.objects.parts import follows_epochs, generators_in, length_of, samplers_in
 from lightning_data.order.computed import Computed
-from lightning_data.workers.generators import Borrowed
-from lightning_data.workers.seeding import Private, swapping
+from lightning_data.randomness.generators import BorrowedGenerators
+from lightning_data.randomness.global_rng import IsolatedRng, rng_lock
 
 
 def computed_order(sampler: Any, key: int) -> Computed | None:
@@ -32,9 +32,9 @@ class Draw:
         self._sampler = sampler
         parts = samplers_in(sampler)
         self._scopes: list[AbstractContextManager[Any]] = [
-            swapping,
-            Private(key),
-            Borrowed(generators_in(parts), generator_states, generator_keys),
+            rng_lock,
+            IsolatedRng(key),
+            BorrowedGenerators(generators_in(parts), generator_states, generator_keys),
         ]
         self.asked = 0  # calls of `next`, counting one that found the end
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lightning_data.loaders.feed import Feed, Position
 from lightning_data.loaders.passes import EmptyLoaderError, Pass
 from lightning_data.loaders.reading import open_pass
-from lightning_data.order.layout import Step
+from lightning_data.order.layout import BatchPlan
 from lightning_data.ranks.base import Ranks
 
 
@@ -19,7 +19,7 @@ class Turn(NamedTuple):
     last: bool
     loader: int = 0  # which one, where they take turns
     replay: bool = False  # it keeps this rank level with the others, and must not count
-    step: Step | None = None  # of the first loader, if known
+    step: BatchPlan | None = None  # of the first loader, if known
     place: int = 0  # orders the steps of all ranks; the same for the pieces of a step that was cut
 
 

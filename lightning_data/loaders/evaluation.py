@@ -12,13 +12,13 @@ from typing import Any, cast
 
 from torch.utils.data import default_collate
 
-from lightning_data.loaders.anatomy import is_torch_loader
 from lightning_data.loaders.epoch import Epoch, Turn
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.passes import DealtPass
 from lightning_data.loaders.reading import open_pass
-from lightning_data.loaders.structure import likely_rows, rows, sliced
-from lightning_data.order.layout import Step, Tail
+from lightning_data.objects.containers import likely_rows, rows, sliced
+from lightning_data.objects.parts import is_torch_loader
+from lightning_data.order.layout import BatchPlan, Tail
 from lightning_data.order.tails import align, fill
 from lightning_data.ranks.base import Ranks
 
@@ -56,7 +56,7 @@ class Evaluation:
                 if len(self._feeds) > 1 and feed.ordering is not None:
                     feed.ordering.tail = Tail.PAD  # a step needs a batch of each
             yield from self._in_lockstep()
-        if (talked := self._ranks.largest([self._talked()])[0]) or self.steps:
+        if (talked := self._ranks.all_reduce_max([self._talked()])[0]) or self.steps:
             for feed in self._feeds:
                 feed.communicates = feed.communicates or bool(talked)
 
@@ -114,9 +114,9 @@ class Evaluation:
                 last = all(step.last for _, step in steps)
                 yield Turn(batches, next(number), last, replay=first.replay, step=first, place=first.end)
 
-    def _decide(self, steps: list[tuple[DealtPass, Step]]) -> bool:
+    def _decide(self, steps: list[tuple[DealtPass, BatchPlan]]) -> bool:
         """A collective."""
-        talked = bool(self._ranks.largest([self._talked()])[0])
+        talked = bool(self._ranks.all_reduce_max([self._talked()])[0])
         lacking = any(not step.parts or not all(step.parts) for _, step in steps if step.uneven)
         if steps[0][0].whole_batches and not (talked or lacking or self._suspected):
             return bool(self._feeds[0].communicates)  # a batch sampler's batches are not cut on a mere chance
@@ -133,7 +133,7 @@ class Evaluation:
                 size = rows(turn.batches) if turn else None
                 sliceable |= size is not None and size == getattr(self._feeds[0].loader, "batch_size", None)
                 own = [self._ranks.rank, 0, not (size and sliceable), -(size or 0)] if turn else [-1, 1, 0, -_MANY]
-                donor, lacking, whole, least, talked = self._ranks.largest([*own, self._talked()])
+                donor, lacking, whole, least, talked = self._ranks.all_reduce_max([*own, self._talked()])
                 if donor < 0:
                     return
                 level = self._level(bool(talked), bool(lacking))

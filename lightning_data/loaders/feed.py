@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_data.loaders.anatomy import (
+from lightning_data.loaders.context import Context, Split
+from lightning_data.loaders.ordering import Ordering
+from lightning_data.loaders.rank_copy import RankCopy
+from lightning_data.loaders.splitter import Splitter
+from lightning_data.objects.parts import (
     Stateful,
     datasets_in,
     follows_epochs,
@@ -16,14 +20,10 @@ from lightning_data.loaders.anatomy import (
     length_of,
     samplers_in,
 )
-from lightning_data.loaders.context import Context, Split
-from lightning_data.loaders.ordering import Ordering
-from lightning_data.loaders.rank_copy import RankCopy
-from lightning_data.loaders.splitter import Splitter
 from lightning_data.order.keys import mix
+from lightning_data.randomness.global_rng import RngState
 from lightning_data.workers.plan import Plan
 from lightning_data.workers.pool import stop_workers
-from lightning_data.workers.seeding import Snapshot
 
 
 class OwnState(NamedTuple):
@@ -32,7 +32,7 @@ class OwnState(NamedTuple):
     state: Any
     at: int  # batches into the pass; 0 if it was taken at the end of the pass before
     finished: bool = False  # that pass ran to its end
-    random: Snapshot | None = None
+    random: RngState | None = None
 
 
 class Position(NamedTuple):

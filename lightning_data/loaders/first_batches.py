@@ -6,7 +6,7 @@ from lightning_data.loaders.context import Split
 from lightning_data.loaders.feed import Feed
 from lightning_data.loaders.lap import Lap
 from lightning_data.loaders.splitter import compare
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint
 
 
 def warn_unsplit(feed: Feed, finding: str) -> None:
@@ -41,7 +41,7 @@ def compare_ranks(feed: Feed, lap: Lap | None, has_batch: bool, batch: Any) -> b
 
 def _check_sampler_is_used(feed: Feed, ignored: bool) -> bool:
     assert feed.ordering is not None
-    if not feed.context.ranks.largest([ignored])[0]:
+    if not feed.context.ranks.all_reduce_max([ignored])[0]:
         return False
     feed.ordering.rank, feed.ordering.replicas, feed.tally.split = 0, 1, Split.SAME
     feed.context.warn(

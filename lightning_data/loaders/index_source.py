@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_data.loaders.anatomy import has_own_iter, is_sampler
-from lightning_data.loaders.copies import trial_copy
+from lightning_data.objects.copies import trial_copy
+from lightning_data.objects.parts import has_own_iter, is_sampler
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 
 from lightning_data.order.keys import nth
-from lightning_data.order.layout import Step
+from lightning_data.order.layout import BatchPlan
 from lightning_data.workers.jobs import Ticket
 
 _AHEAD = 64  # steps of a computed order that are made at a time; a user's sampler is never asked early
 
 
 class Lap:
-    def __init__(self, steps: Iterable[Step], epoch: int, key: int, number: int = 0, computed: bool = False) -> None:
+    def __init__(
+        self, steps: Iterable[BatchPlan], epoch: int, key: int, number: int = 0, computed: bool = False
+    ) -> None:
         self.epoch, self.key = epoch, key
         self.head: int | None = None  # a digest of the order's first entries, if a sampler drew them
         self.lazy = False  # the sampler is asked only when its batch is due
         self.followed = False  # a pass reads along
         self.claimed = False  # a loader has begun to read
         self._steps, self._number, self._computed = iter(steps), number, computed
-        self._for_pass: deque[Step] = deque()
+        self._for_pass: deque[BatchPlan] = deque()
         self._for_loader: deque[Ticket] = deque()
         self._lock = threading.Lock()  # some loaders read from a thread
 
@@ -40,13 +42,13 @@ class Lap:
                         self._number += 1
             return bool(queue)
 
-    def upcoming(self) -> Step | None:
+    def upcoming(self) -> BatchPlan | None:
         return self._for_pass[0] if self._for_pass or self._pull(self._for_pass) else None
 
-    def advance(self) -> Step | None:
+    def advance(self) -> BatchPlan | None:
         return self._for_pass.popleft() if self._for_pass or self._pull(self._for_pass) else None
 
-    def remaining(self) -> Iterator[Step]:
+    def remaining(self) -> Iterator[BatchPlan]:
         """For another lap to go on with."""
         with self._lock:
             steps, self._steps = chain(self._for_pass, self._steps), iter(())

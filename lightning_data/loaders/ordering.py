@@ -8,17 +8,17 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_data.loaders.anatomy import follows_epochs, generators_in, samplers_in
-from lightning_data.loaders.copies import trial_copy
 from lightning_data.loaders.drawing import Draw, computed_order
 from lightning_data.loaders.index_source import IndexSource
 from lightning_data.loaders.lap import Lap
+from lightning_data.objects.copies import trial_copy
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import follows_epochs, generators_in, samplers_in
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Layout, Tail
 from lightning_data.order.tails import cut_again, fill, opening_size
-from lightning_data.ranks.fingerprint import fingerprint
-from lightning_data.workers import generators
+from lightning_data.randomness import generators
 from lightning_data.workers.jobs import Ticket
 
 _PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare

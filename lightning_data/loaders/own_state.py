@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from lightning_data.loaders.feed import Feed, OwnState
-from lightning_data.workers.seeding import Snapshot
+from lightning_data.randomness.global_rng import RngState
 
 _CHEAP = 0.005  # seconds: a state that takes no longer is kept for every batch
 _SHARE = 0.05  # of the time, for a dearer one; a resume then reads and skips the batches since
@@ -18,7 +18,7 @@ class StateKeeper:
         self._due = 0.0
         self._costs = deque([0.0], maxlen=3)  # one slow call says more about the machine than about the state
 
-    def after_batch(self, batches: int, random: Snapshot | None, previous: OwnState | None) -> OwnState | None:
+    def after_batch(self, batches: int, random: RngState | None, previous: OwnState | None) -> OwnState | None:
         if self._feed.ordering is not None:  # its state may or may not hold a position, so a resume reads up to it
             return previous
         started = perf_counter()

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from lightning_data.loaders.anatomy import length_of
 from lightning_data.loaders.feed import Feed, Position
 from lightning_data.loaders.lap import Lap
-from lightning_data.order.layout import Layout, Step, Tail
+from lightning_data.objects.parts import length_of
+from lightning_data.order.layout import BatchPlan, Layout, Tail
 from lightning_data.order.tails import Parts, cut_again
+from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.pool import stop_workers
-from lightning_data.workers.seeding import Seeded
 from lightning_data.workers.shipping import LoaderIterator
 
 RESUME_CURE = (
@@ -29,7 +29,7 @@ class Pass:
 
     def __init__(self, feed: Feed, position: Position, ranks: Ranks, cap: int | None) -> None:
         self.feed, self.position, self.cap = feed, position, cap
-        self.step: Step | None = None  # of the batch taken last, if known
+        self.step: BatchPlan | None = None  # of the batch taken last, if known
         self.lap: Lap | None = None
         self.foresees = False  # the last batch must be known as such, even if a sampler is shorter than it says
         self._ranks = ranks
@@ -55,7 +55,7 @@ class Pass:
         if self._verdict is None:
             self._verdict = has = self._has_batch()
             if self._agrees:
-                lacking, having = self._ranks.largest([-1 if has else self._ranks.rank, has])
+                lacking, having = self._ranks.all_reduce_max([-1 if has else self._ranks.rank, has])
                 self._verdict = lacking < 0
                 if having and lacking >= 0 and not self.position.batches:
                     raise EmptyLoaderError(
@@ -107,7 +107,7 @@ class Pass:
         self.feed.tally.waited += perf_counter() - started
         return iterator
 
-    def _count(self, step: Step) -> None:
+    def _count(self, step: BatchPlan) -> None:
         tally = self.feed.tally
         tally.batches += 1
         tally.samples += step.samples
@@ -207,7 +207,7 @@ class DealtPass(Pass):
     def _take(self) -> Any:
         feed = self.feed
         if self._iterator is None:
-            with Seeded(feed.plan.pass_seed):  # for a strategy's wrapper that draws a seed of its own
+            with SeededRng(feed.plan.pass_seed):  # for a strategy's wrapper that draws a seed of its own
                 self._iterator = self._iterate()
         try:
             batch = feed.timed(self._iterator)
@@ -232,7 +232,7 @@ class DealtPass(Pass):
         if (step := self.lap.advance()) is not None:
             self._count(step._replace(samples=0, repeats=0))
 
-    def recut(self, cut: Callable[[Parts, Layout, int], list[Step]]) -> None:
+    def recut(self, cut: Callable[[Parts, Layout, int], list[BatchPlan]]) -> None:
         """Cuts the remaining uneven steps again. What was prefetched is fetched anew."""
         assert self.feed.ordering is not None
         old, self._verdict = self.lap, None

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from lightning_data.loaders.anatomy import has_own_iter
-from lightning_data.loaders.copies import shallow_copy
 from lightning_data.loaders.ordering import Ordering
+from lightning_data.objects.copies import shallow_copy
+from lightning_data.objects.parts import has_own_iter
 from lightning_data.workers.batches import Batches
 from lightning_data.workers.indexed import IndexedBatches
 from lightning_data.workers.jobs import SampleJob, SeededIndices

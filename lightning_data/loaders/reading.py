@@ -11,19 +11,19 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from lightning_data.loaders import first_batches
-from lightning_data.loaders.anatomy import datasets_in, generators_in, is_torch_loader, length_of
 from lightning_data.loaders.feed import Feed, Position
 from lightning_data.loaders.own_state import StateKeeper
 from lightning_data.loaders.passes import RESUME_CURE, DealtPass, Pass
 from lightning_data.loaders.rank_copy import has_own_iterator
-from lightning_data.loaders.structure import likely_rows
 from lightning_data.loaders.user_state import contents
+from lightning_data.objects.containers import likely_rows
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import datasets_in, generators_in, is_torch_loader, length_of
 from lightning_data.order.keys import nth
-from lightning_data.order.layout import Step, Tail
+from lightning_data.order.layout import BatchPlan, Tail
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import IsolatedRng, SeededRng
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.fingerprint import fingerprint
-from lightning_data.workers import generators
-from lightning_data.workers.seeding import Private, Seeded
 
 _COUNTING = 1.0  # seconds spent on counting what is left of a stream
 _QUIET_SKIP = 2.0  # seconds of skipping before a progress bar shows
@@ -37,7 +37,7 @@ def open_pass(feed: Feed, position: Position, ranks: Ranks, cap: int | None, tai
 
 class _Read(NamedTuple):
     batch: Any
-    step: Step
+    step: BatchPlan
     position: Position  # once it is consumed
 
 
@@ -54,7 +54,7 @@ class ReadPass(Pass):
         self._read_to = position
         self._samples = 0
         self._finished = self._started = False
-        self._scope: Seeded | None = None
+        self._scope: SeededRng | None = None
         self._held: list[Any] = []
         self._contents: int | None = None  # a digest of the stream before the pass
         self._digests: list[int] = []  # of the first batches
@@ -131,9 +131,9 @@ class ReadPass(Pass):
                 self._read_to = target
             self.lap = self._open_lap(self._read_to.entries or 0, self._read_to.batches, None)
             self._read_to = self._read_to._replace(head=self.lap.head, entries=self._read_to.entries or 0)
-            self._scope = Seeded(self.lap.key)
+            self._scope = SeededRng(self.lap.key)
         elif not isinstance(feed.outer, Sequence):
-            self._scope = Private(feed.plan.pass_seed)
+            self._scope = IsolatedRng(feed.plan.pass_seed)
             self._hold_generators()
             self._contents = contents(feed.loader) if feed.context.stage == "train" and not self._keeper else None
         if self._restored and self._keeper and own:
@@ -144,7 +144,7 @@ class ReadPass(Pass):
                 self._keeper.load(own)
             if own.at:
                 self._read_to = self._read_to._replace(batches=own.at, head=target.head)
-            if own.random and isinstance(self._scope, Private):
+            if own.random and isinstance(self._scope, IsolatedRng):
                 self._scope.continue_from(own.random)
         for again in (self._keeper is not None and self.lap is None and not self._read_to.batches, False):
             if self._at_length():
@@ -233,18 +233,18 @@ class ReadPass(Pass):
         if position.batches <= 2 and self.lap is None:
             first_batches.compare_batches(feed, self._digests, batch)
         if self._keeper is not None:
-            random = self._scope.state if isinstance(self._scope, Private) else None
+            random = self._scope.state if isinstance(self._scope, IsolatedRng) else None
             position = position._replace(own=self._keeper.after_batch(position.batches, random, position.own))
         self._read_to = position
         return _Read(batch, step, position)
 
-    def _trace(self, batch: Any) -> tuple[Step, bool]:
+    def _trace(self, batch: Any) -> tuple[BatchPlan, bool]:
         """The batch's step, and whether it is certain that the loader has made one batch of each step so far."""
         feed, made, samples = self.feed, None, None
         delivered = feed.plan.delivered
         if self._made and self._made[0] is batch and not (delivered and delivered[0][0] is batch):
             self._echoes = True
-            return Step(None, self._made[1], 0, repeats=self._made[1]), False
+            return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), False
         latest = feed.copy and feed.copy.latest and feed.copy.latest()
         traced = latest is self._iterator
         if delivered:
@@ -256,7 +256,7 @@ class ReadPass(Pass):
         self._made = (batch, step.samples) if step and made is batch else None
         if step is not None and step.samples:
             return step, traced
-        return Step(None, samples or likely_rows(batch), 0), False
+        return BatchPlan(None, samples or likely_rows(batch), 0), False
 
     def _count_leftovers(self) -> None:
         tally, deadline = self.feed.tally, time.monotonic() + _COUNTING

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_data.loaders.anatomy import Stateful, datasets_in, is_torch_loader
 from lightning_data.loaders.native_splits import is_split_throughout
 from lightning_data.loaders.splitter import Splitter, WatchedInfo
+from lightning_data.objects.parts import Stateful, datasets_in, is_torch_loader
 
 T = TypeVar("T")
 

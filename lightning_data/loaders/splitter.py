@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torch.utils.data import ChainDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker  # the only way to change what `get_worker_info` returns
 
-from lightning_data.loaders.anatomy import datasets_in, follows_epochs, generators_in, length_of
 from lightning_data.loaders.native_splits import has_shard_method, is_one_pass_over_files, split_over_ranks
+from lightning_data.objects.fingerprint import fingerprint, leaves
+from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, length_of
 from lightning_data.order.keys import mix
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import IsolatedRng, RngState, rng_lock
 from lightning_data.ranks.distributed import is_initialized
-from lightning_data.ranks.fingerprint import fingerprint, leaves
-from lightning_data.workers import generators
-from lightning_data.workers.seeding import Private, Snapshot, swapping
 
 _ITEMS, _FIELDS = 8, 8  # how much of a stream's beginning is compared
 _EPOCH, _SEED, _HELD_SEED, _BY_RANK = range(4)
@@ -64,7 +64,7 @@ class WatchedInfo:
 class _Reading:
     """Of one iterator: a stream may be in two loaders at once."""
 
-    scope: Private | None = None
+    scope: IsolatedRng | None = None
     count: int = 0
     spent: bool = False  # the source has ended, and may have rewound itself, but the pass has not
 
@@ -158,10 +158,10 @@ class Splitter:
         if self._native is not None or (self._board is None and place.replicas * workers == 1):
             return iter(stream)
         seed, held_seed = self._seeds(info, place)
-        scope = Private(seed)
+        scope = IsolatedRng(seed)
         reading = self._latest = _Reading(scope, loaded["count"], loaded["spent"]) if loaded else _Reading(scope)
         if loaded and loaded["random"]:
-            scope.continue_from(Snapshot(*loaded["random"]))
+            scope.continue_from(RngState(*loaded["random"]))
         elif not loaded:
             for number, held in enumerate(self.held()):
                 generators.reseed(held, mix(held_seed, *(self.ties[number] if number < len(self.ties) else [number])))
@@ -220,7 +220,7 @@ def _read(
     source, seen, ended = _watched(stream, info, workers), 0, reading.spent
     while not ended:
         kept: list[Any] = []
-        with swapping, reading.scope, info.shown():
+        with rng_lock, reading.scope, info.shown():
             for item in source:
                 if notes is not None and seen < _ITEMS:
                     _note(notes, seen, item, info.counted or (workers == 1 and get_worker_info() is not None))

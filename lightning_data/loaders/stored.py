@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from lightning_data.loaders.anatomy import generator_holder, length_of
 from lightning_data.loaders.feed import Feed, OwnState, Position
 from lightning_data.loaders.passes import RESUME_CURE
-from lightning_data.workers.seeding import Snapshot
+from lightning_data.objects.parts import generator_holder, length_of
+from lightning_data.randomness.global_rng import RngState
 
 _OWN_CODE_CURE = "If code of your own skips the data that was used, remove it: the Trainer does that by itself."
 _SEED_CURE = "A random split repeats only after `seed_everything(...)`, or with a seeded `generator`."
@@ -109,7 +109,7 @@ def restore_position(feed: Feed, record: dict[str, Any]) -> bool:
     position = Position(
         **{name: record[name] for name in ("cycle", "batches", "entries", "head", "before")},
         own=own
-        and OwnState(record["own_state"], own["at"], own["finished"], own["random"] and Snapshot.decode(own["random"])),
+        and OwnState(record["own_state"], own["at"], own["finished"], own["random"] and RngState.decode(own["random"])),
         generators=record["generators"] if feed.ordering is None else None,
     )
     data, form = _differences(record["data"], describe(feed)), _differences(record["shape"], shape(feed))

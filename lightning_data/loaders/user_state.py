@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lightning_data.loaders.anatomy import datasets_in, is_torch_loader, samplers_in
 from lightning_data.loaders.sharding import splitters_of
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import datasets_in, is_torch_loader, samplers_in
 
 _PLACE = ("rank", "num_replicas")
 _BEGINNING = 32

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_data.ranks.base import RankFailedError
+from lightning_data.ranks.local_all_reduce import same_user
 from lightning_data.ranks.node import Node
-from lightning_data.ranks.star import same_user
 
 _TELLING = 3.0  # seconds for which a failed builder stays to tell the others
 

@@ -26,7 +26,7 @@ from lightning_data.memory.views import (
     storage_at,
     tensor_over,
 )
-from lightning_data.ranks.pickling import CopyingPickler, UnpicklableError
+from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
 
 _FOOTER = struct.Struct("q")
 _LONG = 1000  # records

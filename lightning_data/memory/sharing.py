@@ -21,8 +21,8 @@ import torch
 from lightning_data.memory.handover import once_per_node
 from lightning_data.memory.packing import pack, unpack
 from lightning_data.memory.views import attributes
+from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.ranks.base import describe_failure
-from lightning_data.ranks.fingerprint import fingerprint
 from lightning_data.ranks.node import current_node
 
 P = ParamSpec("P")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_data.order.computed import Computed
-from lightning_data.order.layout import Layout, Step, Tail
+from lightning_data.order.layout import BatchPlan, Layout, Tail
 from lightning_data.order.tails import last_steps, step_over
 
 _CHUNK = 2**13  # indices computed at a time
@@ -19,7 +19,7 @@ _CHUNK = 2**13  # indices computed at a time
 
 def deal(
     order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int = 0, length: int | None = None
-) -> Iterator[Step]:
+) -> Iterator[BatchPlan]:
     """This rank's steps, from entry ``start`` of the order on. Given a ``length``, a lone rank does not look ahead."""
     if isinstance(order, Computed):
         return _deal_computed(order, layout, tail, start)
@@ -36,7 +36,7 @@ def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
     )
 
 
-def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[Step]:
+def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[BatchPlan]:
     span, width = layout.span, layout.width
     stop = start + layout.usable(max(order.length - start, 0), tail)
     if stop == start:
@@ -49,13 +49,15 @@ def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> I
         starts = np.arange(first, min(first + stride, last), span)
         rows = order.at((starts[:, None] + mine).ravel()).reshape(-1, width)
         for position, row in zip(starts.tolist(), rows if layout.batching else rows[:, 0].tolist(), strict=True):
-            yield Step(row, width, position + span)
+            yield BatchPlan(row, width, position + span)
     group = order.at(np.arange(last, stop)).tolist()
     spare = order.at(np.arange(layout.span if layout.blocks else layout.replicas) % order.length).tolist()
     yield from last_steps(group, spare, layout, tail, last, order.length - stop)
 
 
-def _deal_drawn(entries: Iterator[Any], layout: Layout, tail: Tail, start: int, length: int | None) -> Iterator[Step]:
+def _deal_drawn(
+    entries: Iterator[Any], layout: Layout, tail: Tail, start: int, length: int | None
+) -> Iterator[BatchPlan]:
     span, mine = layout.span, layout.slice(layout.rank)
     head = list(islice(entries, span if layout.blocks else layout.replicas))
     rest = islice(chain(head, entries), start, None)

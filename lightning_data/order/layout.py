@@ -14,7 +14,7 @@ class Tail(Enum):
     LEVEL = auto()  # as RAGGED, but cut so that ranks take the same number of steps, the first with equal batches
 
 
-class Step(NamedTuple):
+class BatchPlan(NamedTuple):
     """One step of one rank."""
 
     indices: Any  # what to ask the dataset for
@@ -67,9 +67,9 @@ class Layout:
             return len(part)
         return sum(max(len(entry), 1) if self.divisible or _is_batch(entry) else 1 for entry in part)
 
-    def step(self, part: Sequence[Any], end: int, **details: Any) -> Step:
+    def step(self, part: Sequence[Any], end: int, **details: Any) -> BatchPlan:
         indices = part if self.batching or not part else part[0]
-        return Step(indices, self.samples(part), end, **details)
+        return BatchPlan(indices, self.samples(part), end, **details)
 
 
 def _is_batch(entry: object) -> bool:

@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle, groupby, islice
 from typing import Any
 
-from lightning_data.order.layout import Layout, Step, Tail
+from lightning_data.order.layout import BatchPlan, Layout, Tail
 
 Parts = Sequence[Sequence[Any]]
 
 
-def last_steps(group: list[Any], spare: list[Any], layout: Layout, tail: Tail, start: int, dropped: int) -> list[Step]:
+def last_steps(
+    group: list[Any], spare: list[Any], layout: Layout, tail: Tail, start: int, dropped: int
+) -> list[BatchPlan]:
     """This rank's steps over the final ``group`` of entries. Padding comes from ``spare``."""
     end = start + len(group)
-    steps: list[Step] = []
+    steps: list[BatchPlan] = []
     if tail is Tail.PAD:
         own = group[layout.slice(layout.rank)]
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
@@ -42,7 +44,7 @@ def opening_size(entries: int, layout: Layout, tail: Tail) -> int:
     return max(each - 2, min(each, 2))  # batches of one trip users' `squeeze()`
 
 
-def step_over(group: list[Any], layout: Layout, end: int) -> Step:
+def step_over(group: list[Any], layout: Layout, end: int) -> BatchPlan:
     parts = [group[layout.slice(rank)] for rank in range(layout.replicas)]
     if len({layout.samples(part) if layout.divisible else len(part) for part in parts}) == 1:
         return layout.step(parts[layout.rank], end)
@@ -57,7 +59,9 @@ def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
         done = size
 
 
-def cut_again(steps: Iterable[Step], layout: Layout, cut: Callable[[Parts, Layout, int], list[Step]]) -> Iterator[Step]:
+def cut_again(
+    steps: Iterable[BatchPlan], layout: Layout, cut: Callable[[Parts, Layout, int], list[BatchPlan]]
+) -> Iterator[BatchPlan]:
     """Replaces each uneven step, and what else was cut from its entries."""
     for _, alike in groupby(steps, key=lambda step: step.end):
         old = list(alike)
@@ -67,7 +71,7 @@ def cut_again(steps: Iterable[Step], layout: Layout, cut: Callable[[Parts, Layou
         yield new[-1]._replace(last=old[-1].last, dropped=old[-1].dropped)
 
 
-def align(parts: Parts, layout: Layout, end: int) -> list[Step]:
+def align(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
     """Steps with equal batches on all ranks, in which each sample counts once: ranks without any replay another's."""
     if layout.divisible:
         parts = [part[0] if part else [] for part in parts]
@@ -83,7 +87,7 @@ def align(parts: Parts, layout: Layout, end: int) -> list[Step]:
     return steps
 
 
-def fill(parts: Parts, layout: Layout, end: int) -> list[Step]:
+def fill(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
     """Steps in which short parts are filled up with repeats."""
     own, longest = parts[layout.rank], max(parts, key=len)
     full = [*own, *islice(cycle(longest), len(longest) - len(own))]

@@ -80,10 +80,10 @@ class Alarm:
         if isinstance(error, RankFailedError):
             _leave()
             return
-        if self._heard and _is_broken_collective(error):
+        if self._heard and (isinstance(error, dist.DistError) or type(error) is RuntimeError):  # gloo raises plain ones
             _leave()
             raise RankFailedError(self._heard) from error
-        if _is_broken_collective(error):
+        if isinstance(error, dist.DistError):
             return  # a rank died without a word
         text = describe_failure(self._rank, self.doing or "its run", error)
         error.add_note(f"Raised on rank {self._rank}.")
@@ -112,11 +112,6 @@ class Alarm:
             if not self._stop.wait(_STUCK):  # inside a collective that does not notice a lost peer, as NCCL's
                 print(f"RankFailedError: {self._heard}", file=sys.stderr, flush=True)
                 os._exit(1)
-
-
-def _is_broken_collective(error: BaseException) -> bool:
-    """Whether the error came out of ``torch.distributed``. Gloo raises plain RuntimeErrors that name its sources."""
-    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
 
 
 def _leave() -> None:

@@ -29,7 +29,7 @@ class Ranks:
     def broadcast(self, value: T, source: int = 0) -> T:
         return value
 
-    def largest(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         """The maximum of each value over the ranks. Cheap enough for every step."""
         return list(values)
 

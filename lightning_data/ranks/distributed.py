@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d
 
 from lightning_data.ranks.alarm import Alarm, poll
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.star import Star, join_star
+from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def default_store() -> dist.Store:
 
 
 class DistributedRanks(Ranks):
-    _star: Star | None = None
+    _local: LocalAllReduce | None = None
 
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -39,7 +39,7 @@ class DistributedRanks(Ranks):
         self._store = dist.PrefixStore(f"lightning_data/{self.broadcast(secrets.token_hex(8))}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
         self._waits = 0
-        self._star = join_star(self, (timeout or dist.default_pg_timeout).total_seconds())
+        self._local = connect_locally(self, (timeout or dist.default_pg_timeout).total_seconds())
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -53,9 +53,9 @@ class DistributedRanks(Ranks):
             dist.broadcast_object_list(box, source, self._group)
         return box[0]
 
-    def largest(self, values: Sequence[int]) -> list[int]:
-        if self._star is not None:
-            return self._star.largest(values)
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        if self._local is not None:
+            return self._local.all_reduce_max(values)
         with torch.inference_mode(False):
             tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
@@ -70,7 +70,7 @@ class DistributedRanks(Ranks):
             return self._store.add("waits", 0) >= self._waits * self.size
 
         poll(all_arrived)
-        self.largest([0])  # the store's rank must not leave while others still ask it
+        self.all_reduce_max([0])  # the store's rank must not leave while others still ask it
 
     def collect(self, key: str, value: T, patience: float) -> list[T | None]:
         values: list[T | None] = [None] * self.size
@@ -115,8 +115,8 @@ class DistributedRanks(Ranks):
         self._alarm.doing = doing
 
     def close(self) -> None:
-        if self._star is not None:
-            self._star.close()
+        if self._local is not None:
+            self._local.close()
         group, self._group = self._group, None
         if is_initialized() and group in distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)

@@ -41,14 +41,14 @@ class StrategyRanks(Ranks):
     def broadcast(self, value: T, source: int = 0) -> T:
         return self.gather(value if self.rank == source else None)[source]  # type: ignore[return-value]
 
-    def largest(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         if not values:
             return []
         rows = self._exchange(np.array(values, np.int64).tobytes())
         return np.max([np.frombuffer(row, np.int64) for row in rows], axis=0).tolist()
 
     def wait(self) -> None:
-        self.largest([0])
+        self.all_reduce_max([0])
 
     def collect(self, key: str, value: T, patience: float) -> list[T | None]:
         if patience:  # such strategies save in a collective of their own, so every rank is here

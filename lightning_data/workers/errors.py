@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from lightning_data.ranks.pickling import ReturningPickler
+from lightning_data.objects.pickling import ReturningPickler
 
 
 def name_samples(indices: Any) -> str:

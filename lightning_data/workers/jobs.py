@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.pickling import UnpicklableError
 from lightning_data.order.keys import mix
-from lightning_data.ranks.fingerprint import fingerprint
-from lightning_data.ranks.pickling import UnpicklableError
+from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
 from lightning_data.workers.errors import Failure, name_samples
 from lightning_data.workers.gather import gather, is_torch_subset
-from lightning_data.workers.seeding import Seeded, Snapshot, seed_globals, swapping
 from lightning_data.workers.shipping import Shipper, arrive
 from lightning_data.workers.threads import Threads
 from lightning_data.workers.transport import Sender
@@ -122,7 +122,7 @@ class BatchJob(Job):
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
     fetching: Any = None  # the ticket that each worker is on, in shared memory
-    _scope: Seeded = field(default_factory=Seeded)
+    _scope: SeededRng = field(default_factory=SeededRng)
     _threads: Threads | None = None
     _following: Any = None
 
@@ -134,7 +134,7 @@ class BatchJob(Job):
         if self.home is not None and threading.get_ident() != self.home:
             return self._fetch(ticket.indices)
         self._scope.seed = ticket.seed
-        with swapping, self._scope:
+        with rng_lock, self._scope:
             return self._fetch(ticket.indices)
 
     def close(self) -> None:
@@ -207,7 +207,7 @@ class StreamJob(Job, IterableDataset[Any]):
             return self._batches()
         if self.current is not None:
             # What `worker_init_fn` seeded goes on counting, but a pass no longer depends on those before it.
-            self._salt = fingerprint(Snapshot.take()) if self._salt is None else self._salt
+            self._salt = fingerprint(RngState.take()) if self._salt is None else self._salt
             seed_globals(mix(self._salt, self.current[1]))
             self._enter_epoch(self.current[0])
         return self._sent()

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter  # the only name for "a DataLoader's iterator"
 
 from lightning_data.memory.views import reduce_view
-from lightning_data.ranks.pickling import Pickler
+from lightning_data.objects.pickling import Pickler
 
 LoaderIterator = _BaseDataLoaderIter
 

@@ -4,7 +4,7 @@ import ctypes
 import multiprocessing
 from typing import Any
 
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.workers.batches import Batches
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.jobs import Dropped, StreamJob

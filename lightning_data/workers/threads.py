@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lightning_data.ranks.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint
 
 
 class _Loading(NamedTuple):

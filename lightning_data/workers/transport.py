@@ -18,7 +18,7 @@ import torch
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map  # documented, but not exported
 
 from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
-from lightning_data.ranks.pickling import ReturningPickler
+from lightning_data.objects.pickling import ReturningPickler
 from lightning_data.workers.slabs import Address, Receiver, Slab, Supply
 
 _LARGE = 2**17  # bytes from which data is used where it lies instead of being copied out

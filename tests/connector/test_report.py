@@ -47,7 +47,7 @@ def test_what_ranks_exchange_grows_with_neither_steps_nor_dataset(monkeypatch):
 
         return call
 
-    for name in ("gather", "broadcast", "largest"):
+    for name in ("gather", "broadcast", "all_reduce_max"):
         monkeypatch.setattr(DistributedRanks, name, noted(name))
     totals = []
     for size, steps in ((10, 2), (10**5, 40)):

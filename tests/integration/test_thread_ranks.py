@@ -103,7 +103,7 @@ def test_ranks_exchange_values_of_unequal_size_and_large_numbers(size):
     def work(trainer):
         rank = trainer.global_rank
         ranks = StrategyRanks(rank, len(RANKS), trainer.strategy.all_gather)
-        return ranks.gather(b"x" * size * rank), ranks.largest([2**40 + rank, -(2**40) - rank, rank == 1])
+        return ranks.gather(b"x" * size * rank), ranks.all_reduce_max([2**40 + rank, -(2**40) - rank, rank == 1])
 
     assert results(work) == [([b"", b"x" * size], [2**40 + 1, -(2**40), 1])] * 2
 

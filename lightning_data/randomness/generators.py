@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_data.workers.seeding import plain, tensor_from_text, to_text
-
-KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def is_generator(value: object) -> bool:
-    return (
-        isinstance(value, KINDS) and not isinstance(value, random.SystemRandom) and value is not torch.default_generator
-    )
+from lightning_data.objects.text import tensor_from_text, to_text
+from lightning_data.randomness.global_rng import plain
 
 
 def get_state(generator: Any) -> Any:
@@ -56,7 +49,7 @@ def reseed(generator: Any, seed: int) -> None:
         generator.seed(seed % 2**32)
 
 
-class Borrowed:
+class BorrowedGenerators:
     """A scope in which the user's generators run on states of ours. Outside it they are as the user left them."""
 
     def __init__(self, generators: list[Any], states: list[Any] | None, seeds: list[int]) -> None:

@@ -1,45 +1,29 @@
 """Runs data code under random states of its own, and leaves the model's as they were.
 
-All of this runs for every batch. It avoids ``torch.manual_seed``, which also reseeds CUDA, and NumPy's ``get_state``
-and ``set_state``, each of which costs more than everything here together.
+All of this runs for every batch. It avoids ``torch.manual_seed``, which also reseeds CUDA. NumPy's ``get_state`` costs
+more than everything here together, so its generator is swapped whole, and read through its ``ctypes`` interface.
 """
 
-import _random
-import base64
 import ctypes
 import os
 import random
 import threading
-import zlib
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from lightning_data.objects.text import from_text, tensor_from_text, to_text
+
 # The global generators belong to the process, and ranks can be its threads.
-swapping = threading.RLock()
+rng_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a worker may be forked while another thread fetches. `logging` does the same.
-    os.register_at_fork(after_in_child=swapping._at_fork_reinit)  # type: ignore[attr-defined]
-_open: list["Seeded"] = []  # in the order of entry; threads can leave in another
+    os.register_at_fork(after_in_child=rng_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_open: list["SeededRng"] = []  # in the order of entry; threads can leave in another
 
 _get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
-
-
-_python: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_BYTES = id(_python) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__
-_remembered: tuple[Any, tuple[Any, ...]] = None, ()
-
-
-def _python_state() -> tuple[Any, ...]:
-    """``random.getstate`` makes 625 integers, so it runs only if a look at the generator's memory shows a change."""
-    global _remembered
-    known, state = _remembered
-    look = ctypes.string_at(*_PYTHON_BYTES), _python.gauss_next
-    if look != known:
-        _remembered = look, (state := _python.getstate())
-    return state
 
 
 def seed_globals(seed: int) -> None:
@@ -49,7 +33,7 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
 
 
-class Snapshot(NamedTuple):
+class RngState(NamedTuple):
     """The state of the three global generators."""
 
     torch: torch.Tensor
@@ -59,15 +43,15 @@ class Snapshot(NamedTuple):
     @classmethod
     def take(cls) -> Self:
         bits = _get_bits()
-        if swapping.acquire(blocking=False):  # or else they are a fetching thread's, and not ours to touch
+        if rng_lock.acquire(blocking=False):  # or else they are a fetching thread's, and not ours to touch
             _set_bits(bits := _get_bits())  # forgets the spare normal draw, which the bits do not hold
-            swapping.release()
+            rng_lock.release()
         twister = type(bits) is np.random.MT19937
         numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if twister else bits.state
-        return cls(torch.default_generator.get_state(), numpy, _python_state())
+        return cls(torch.default_generator.get_state(), numpy, random.getstate())
 
     def restore(self) -> None:
-        with swapping:
+        with rng_lock:
             self._restore()
 
     def _restore(self) -> None:
@@ -95,18 +79,6 @@ class Snapshot(NamedTuple):
         return cls(tensor_from_text(stored["torch"]), from_text(numpy) if isinstance(numpy, str) else numpy, python)
 
 
-def to_text(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
-
-
-def from_text(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text))
-
-
-def tensor_from_text(text: str) -> torch.Tensor:
-    return torch.frombuffer(bytearray(from_text(text)), dtype=torch.uint8)
-
-
 def plain(state: Any) -> Any:
     """A NumPy generator's state with lists for arrays."""
     if isinstance(state, dict):
@@ -115,7 +87,7 @@ def plain(state: Any) -> Any:
 
 
 def _current() -> tuple[Any, ...]:
-    return torch.default_generator.get_state(), _get_bits(), _python_state()
+    return torch.default_generator.get_state(), _get_bits(), random.getstate()
 
 
 def _put_back(states: tuple[Any, ...]) -> None:
@@ -124,7 +96,7 @@ def _put_back(states: tuple[Any, ...]) -> None:
     random.setstate(states[2])
 
 
-class Seeded:
+class SeededRng:
     """A scope that starts from ``seed`` each time it is entered."""
 
     def __init__(self, seed: int = 0) -> None:
@@ -132,14 +104,14 @@ class Seeded:
         self._bits = np.random.MT19937(0)  # the default kind, so that a dataset's `np.random.seed(i)` means the same
 
     def __enter__(self) -> None:
-        with swapping:
+        with rng_lock:
             self._outer = _current()
             _open.append(self)
             _set_bits(self._bits)
             self._install()
 
     def __exit__(self, *_: object) -> None:
-        with swapping:
+        with rng_lock:
             after, place = self._outer, _open.index(self)
             del _open[place]
             if place < len(_open):  # another thread's scope began inside this one, and goes on
@@ -156,14 +128,14 @@ class Seeded:
         pass
 
 
-class Private(Seeded):
+class IsolatedRng(SeededRng):
     """A scope that starts from ``seed`` and goes on where it left off."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
-        self.state: Snapshot | None = None
+        self.state: RngState | None = None
 
-    def continue_from(self, state: Snapshot) -> None:
+    def continue_from(self, state: RngState) -> None:
         with self:
             state.restore()
 
@@ -175,4 +147,4 @@ class Private(Seeded):
             random.setstate(self.state.python)
 
     def _keep(self) -> None:
-        self.state = Snapshot.take()
+        self.state = RngState.take()

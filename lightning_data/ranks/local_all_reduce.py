@@ -23,11 +23,11 @@ def same_user(connection: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
-class Star:
+class LocalAllReduce:
     def __init__(self, peers: list[socket.socket], is_hub: bool) -> None:
         self._peers, self._is_hub = peers, is_hub
 
-    def largest(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         form = struct.Struct(f"{len(values) + 1}q")  # an empty message would pass for a closed connection
         result: Sequence[int] = [0, *map(int, values)]
         try:
@@ -49,7 +49,7 @@ class Star:
                 peer.shutdown(socket.SHUT_RDWR)  # forked workers hold the socket too
 
 
-def join_star(ranks: Ranks, timeout: float) -> Star | None:
+def connect_locally(ranks: Ranks, timeout: float) -> LocalAllReduce | None:
     """A collective. None on all ranks if any cannot reach rank 0, as from another node."""
     if sys.platform != "linux" or ranks.size == 1:
         return None
@@ -60,11 +60,11 @@ def join_star(ranks: Ranks, timeout: float) -> Star | None:
             own.bind(f"\0lightning_data/{secrets.token_hex(16)}")
             own.listen(ranks.size)
         address = ranks.broadcast(own.getsockname())
-        if ranks.largest([ranks.rank > 0 and not (own.connect_ex(address) == 0 and same_user(own))])[0]:
+        if ranks.all_reduce_max([ranks.rank > 0 and not (own.connect_ex(address) == 0 and same_user(own))])[0]:
             return None
         if ranks.rank:
             stack.pop_all()
-            return Star([own], is_hub=False)
+            return LocalAllReduce([own], is_hub=False)
         peers: list[socket.socket] = []
         while len(peers) < ranks.size - 1:
             peer = own.accept()[0]
@@ -73,4 +73,4 @@ def join_star(ranks: Ranks, timeout: float) -> Star | None:
                 peers.append(peer)
             else:
                 peer.close()
-        return Star(peers, is_hub=True)
+        return LocalAllReduce(peers, is_hub=True)

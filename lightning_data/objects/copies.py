@@ -1,7 +1,6 @@
 """Copies of users' loaders and samplers, made without calling their ``__init__``."""
 
 import copy
-import inspect
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,18 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_data.loaders.anatomy import is_sampler
-from lightning_data.workers.generators import is_generator
+from lightning_data.objects.parts import is_generator, is_sampler
+from lightning_data.objects.walk import slots_of
 
 
 def shallow_copy(value: Any) -> Any:
     """Runs none of the user's code, as ``copy.copy`` would through ``__getattr__``, ``__getstate__`` and the like."""
     twin = object.__new__(type(value))
     vars(twin).update(vars(value))
-    for kind in type(value).__mro__:
-        for slot in filter(inspect.ismemberdescriptor, vars(kind).values()):
-            with suppress(AttributeError):
-                slot.__set__(twin, slot.__get__(value))
+    for slot in slots_of(type(value)):
+        with suppress(AttributeError):
+            slot.__set__(twin, slot.__get__(value))
     return twin
 
 

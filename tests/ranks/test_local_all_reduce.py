@@ -16,8 +16,8 @@ from tests.ranks.test_failing_together import unsupervised
 class Agrees(Recorder):
     def on_train_start(self):
         ranks, rank = self.trainer.data_connector._run.ranks, self.global_rank
-        results = [ranks.largest([2**40 + rank, -(2**40) - rank, rank == 1]), ranks.largest([])]
-        note("agreed", results=results, sockets=ranks._star is not None)
+        results = [ranks.all_reduce_max([2**40 + rank, -(2**40) - rank, rank == 1]), ranks.all_reduce_max([])]
+        note("agreed", results=results, sockets=ranks._local is not None)
 
 
 class Uneven(IterableDataset):

@@ -2,17 +2,27 @@
 
 import inspect
 import io
+import random
 from collections.abc import Callable
 from itertools import islice
 from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lightning_data.workers.generators import is_generator
+from lightning_data.objects.walk import find
 
-_DEPTH = 16
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# The objects behind the functions of `numpy.random` and `random` have no public names.
+_GLOBAL_GENERATORS = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator with a state of its own."""
+    own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    return own and all(value is not each for each in _GLOBAL_GENERATORS)
 
 
 @runtime_checkable
@@ -93,20 +103,9 @@ def _is_dataset(value: object) -> bool:
 
 
 def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool]) -> list[Any]:
-    found: dict[int, Any] = {}
-    seen: set[int] = set()
+    given = {id(root) for root in roots if root is not None}
 
-    def visit(part: object, depth: int) -> None:
-        if part is None or id(part) in seen or depth > _DEPTH:
-            return
-        seen.add(id(part))
-        for value in list(_attributes(part).values()):
-            members = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]
-            if any(map(belongs, islice(members, 4))):  # a long list of anything else is not read through
-                for member in filter(belongs, members):
-                    visit(member, depth + 1)
-        found[id(part)] = part
+    def is_part(value: object) -> bool:
+        return id(value) in given or belongs(value)
 
-    for root in roots:
-        visit(root, 0)
-    return list(found.values())
+    return list(find(roots, is_part, is_part, depth=32).values())

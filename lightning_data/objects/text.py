@@ -1,0 +1,34 @@
+"""Bytes and tensors as plain data, which checkpoints can hold under ``weights_only=True``."""
+
+import base64
+import zlib
+from typing import Any
+
+import torch
+
+from lightning_data.objects.fingerprint import tensor_bytes
+
+
+def to_text(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+def from_text(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
+
+
+def tensor_from_text(text: str) -> torch.Tensor:
+    data = bytearray(from_text(text))
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "shape": list(tensor.shape), "bytes": to_text(tensor_bytes(tensor))}
+
+
+def decode_tensor(stored: dict[str, Any]) -> torch.Tensor:
+    dtype = getattr(torch, stored["dtype"])
+    if 0 in stored["shape"]:
+        return torch.empty(stored["shape"], dtype=dtype, device="cpu")
+    return tensor_from_text(stored["bytes"]).view(dtype).reshape(stored["shape"])

@@ -1,0 +1,116 @@
+"""The one search through users' objects. It runs none of their code, and its cost does not grow with their data."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes, range, torch.Tensor, torch.nn.Parameter, np.ndarray))
+_COLLECTIONS = (list, tuple, dict, deque)
+_SHORT, _SAMPLE = 32, 4  # a longer collection is read on only if something is found in its first few members
+_PATIENCE = 20_000  # objects in a row without a find, after which no more collections are opened
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, those in slots too."""
+    own: dict[str, Any] = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    if not (slots := slots_of(type(value))):
+        return own
+    found = dict(own)
+    for slot in slots:
+        try:
+            found[slot.__name__] = slot.__get__(value)
+        except AttributeError:  # it was never set
+            continue
+    return found
+
+
+@cache
+def slots_of(kind: type) -> tuple[Any, ...]:
+    declared = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return tuple(filter(inspect.ismemberdescriptor, declared))
+
+
+def members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """What an object holds directly, each with its key or name."""
+    if isinstance(value, dict):
+        return dict.items(value)
+    if isinstance(value, _COLLECTIONS):
+        return enumerate(value)
+    if isinstance(value, torch.nn.Module):
+        own = [item for item in vars(value).items() if item[0] not in _MODULE_INTERNALS]
+        return [*vars(value).get("_modules", {}).items(), *own]  # `named_children` skips one that has two names
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("__self__", value.__self__)]
+    if isinstance(value, FunctionType):
+        return _closure(value)
+    return () if isinstance(value, type | ModuleType) else list(attributes(value).items())
+
+
+def _closure(function: FunctionType) -> Iterable[tuple[str, Any]]:
+    yield "__defaults__", function.__defaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # it is not bound yet
+            continue
+
+
+def find(root: object, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], depth: int = 16) -> dict[str, Any]:
+    """The ``wanted`` objects in ``root`` by their paths, each once, and inner ones first.
+
+    The search goes through lists, tuples and dicts, and through the other objects that ``enter`` allows. Steps from a
+    ``torch.nn.Module`` to its submodules do not count towards ``depth``.
+    """
+    search = _Search(wanted, enter)
+    search.visit("", root, depth)
+    return search.found
+
+
+class _Search:
+    def __init__(self, wanted: Callable[[Any], bool], enter: Callable[[Any], bool]) -> None:
+        self._wanted, self._enter = wanted, enter
+        self.found: dict[str, Any] = {}
+        self._seen: set[int] = set()
+        self._fruitless = 0
+
+    def visit(self, path: str, value: Any, depth: int) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        self._fruitless += 1
+        if depth and isinstance(value, _COLLECTIONS):
+            if self._fruitless < _PATIENCE:
+                self._visit_collection(path, value, depth - 1)
+        elif depth and self._enter(value):
+            is_module = isinstance(value, torch.nn.Module)
+            for key, member in members(value):
+                if type(member) not in _ATOMS:
+                    self.visit(
+                        f"{path}.{key}", member, depth - (not (is_module and isinstance(member, torch.nn.Module)))
+                    )
+        if self._wanted(value):
+            self.found[path], self._fruitless = value, 0
+
+    def _visit_collection(self, path: str, collection: Any, depth: int) -> None:
+        held, before = iter(members(collection)), len(self.found)
+        sample = list(islice(held, _SAMPLE if len(collection) > _SHORT else None))
+        self._visit_members(path, sample, depth)
+        if len(self.found) > before or any(self._wanted(member) for _, member in sample):
+            self._visit_members(path, list(held), depth)
+
+    def _visit_members(self, path: str, held: list[tuple[Any, Any]], depth: int) -> None:
+        for number, (key, member) in enumerate(held):
+            if type(member) not in _ATOMS:  # paths are compared between processes, so they hold no addresses
+                self.visit(
+                    f"{path}.{key if isinstance(key, str | int) else f'#{len(self.found)}/{number}'}", member, depth
+                )

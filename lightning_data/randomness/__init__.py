@@ -1,0 +1,1 @@
+"""The global random generators, those that users' objects hold, and the seeds of a run."""
