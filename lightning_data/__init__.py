@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_data.connector.connector import DataConnector
-from lightning_data.integration.fabric import setup_dataloaders
-from lightning_data.loaders.cycling import CycleIterator
-from lightning_data.loaders.sharding import shard
+from lightning_data.fabric import setup_dataloaders
+from lightning_data.loaders.cycle_iterator import CycleIterator
+from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
 
 if TYPE_CHECKING:
-    from lightning_data.integration.for_pytorch_lightning import CombinedLoader, Trainer
+    from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
 
 __all__ = [
     "CombinedLoader",
@@ -29,5 +29,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports ``pytorch_lightning`` on first use, so that workers and users of ``lightning`` do without it."""
         if name in ("CombinedLoader", "Trainer"):
-            return getattr(import_module("lightning_data.integration.for_pytorch_lightning"), name)
+            return getattr(import_module("lightning_data.trainer.for_pytorch_lightning"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

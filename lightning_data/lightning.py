@@ -1,5 +1,5 @@
 """The Trainer for users of ``import lightning``."""
 
-from lightning_data.integration.for_lightning import Trainer
+from lightning_data.trainer.for_lightning import Trainer
 
 __all__ = ["Trainer"]

@@ -11,10 +11,13 @@ LAYERS = [
     "randomness",
     "ranks",
     "memory",
+    "report",
     "workers",
     "loaders",
+    "iteration",
+    "checkpoint",
     "connector",
-    "integration",
+    "trainer",
 ]
 LIGHTNING = {"pytorch_lightning", "lightning", "lightning_fabric"}
 
@@ -34,7 +37,7 @@ def test_imports_point_down_the_layers():
         layer = path.parent.name
         for top, *rest in imports(path):
             assert top != "lightning_data" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
-            assert top not in LIGHTNING or layer == "integration", path
+            assert top not in LIGHTNING or layer == "trainer", path
             assert top not in ("torch", "multiprocessing") or layer != "order", path
 
 

@@ -1,1 +1,1 @@
-"""The connector, its sources, the pipeline that prepares a loader, and the state and report of a run."""
+"""The connector, its sources, and the pipeline that prepares a loader."""

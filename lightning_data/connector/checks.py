@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.cycling import CycleIterator
+from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
@@ -56,12 +56,24 @@ def _is_distributed(loader: DataLoader[Any]) -> bool:
     return any(isinstance(sampler, DistributedSampler) or hasattr(sampler, "rank") for sampler in samplers)
 
 
-def subset_digest(dataset: object) -> int | None:
-    subsets = [part for part in datasets_in(dataset) if isinstance(part, Subset)]
+def same_kinds(loader: object, indexable: bool, context: Context) -> bool:
+    """A collective."""
+    kinds = context.ranks.gather((indexable, type(loader).__name__))
+    if len(set(kinds)) > 1 and context.split and context.replicas > 1 and any(indexable for indexable, _ in kinds):
+        found = ", ".join(sorted({f"{'an indexable' if kind[0] else 'a streaming'} `{kind[1]}`" for kind in kinds}))
+        raise RuntimeError(
+            f"The ranks hold different kinds of loader as {context.name}: {found}. Give all the same, or pass"
+            " `use_distributed_sampler=False` if each rank is meant to have its own."
+        )
+    return len(set(kinds)) == 1
+
+
+def subset_digest(parts: list[Any]) -> int | None:
+    subsets = [part for part in parts if isinstance(part, Subset)]
     return fingerprint([np.asarray(subset.indices) for subset in subsets]) if subsets else None
 
 
-def check_same_dataset(dataset: Any, subsets: int | None, context: Context) -> None:
+def check_same_dataset(dataset: object, subsets: int | None, context: Context) -> None:
     """A collective."""
     # Hugging Face has no public digest. Its own also differs by chance, so then a few stored rows decide.
     tables = [part for part in datasets_in(dataset) if hasattr(part, "_fingerprint") and hasattr(part, "with_format")]

@@ -1,22 +1,26 @@
-"""`DataConnector`: owns the loaders of a Trainer's four stages."""
+"""`DataConnector`: owns the loaders of a Trainer's four stages, and the report on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, get_args
 
 from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.prepare import prepare_dataloader
-from lightning_data.connector.report import Report
-from lightning_data.connector.run import Run
-from lightning_data.loaders.context import Context, Stage
-from lightning_data.loaders.feed import Feed
+from lightning_data.connector.run import Placement, Run
+from lightning_data.loaders.context import Stage
+from lightning_data.loaders.position import Position
 from lightning_data.options import DataOptions
 from lightning_data.ranks.base import Ranks
+from lightning_data.report.table import Report
 
 
 class Host(Protocol):
     """What the connector needs from a Trainer."""
 
-    def loose_context(self, stage: Stage) -> Context:
-        """For a loader that the Trainer's loops will not read."""
+    @property
+    def current_epoch(self) -> int: ...
+
+    def placement(self) -> Placement: ...
 
     def process(self, loader: Any) -> Any:
         """The strategy's last word on a loader."""
@@ -27,8 +31,7 @@ class DataConnector:
 
     def __init__(self, options: DataOptions, host: Host) -> None:
         self._options, self._host = options, host
-        self._run = Run(options)
-        self._running = False
+        self._run, self._running, self._reported = Run(options), False, False
         self._rows: dict[tuple[str, int], dict[str, Any]] = {}
 
     @property
@@ -38,20 +41,46 @@ class DataConnector:
     def prepare_dataloader(self, dataloader: Any, stage: Stage = "train") -> Any:
         """This rank's share of a loader, for a loop of your own in a hook or callback. Every rank must call it.
 
-        ``stage`` is "train", "val", "test" or "predict". For "train", ranks are padded to equal length; otherwise
-        they get each sample once.
+        Args:
+            dataloader: A loader, as the Trainer would take it.
+            stage: "train" pads the ranks to equal length. "val", "test" and "predict" give each sample once.
+
+        Example:
+            >>> for batch in trainer.data_connector.prepare_dataloader(loader, "val"): ...
         """
         if stage not in get_args(Stage):
             raise ValueError(f"`stage={stage!r}` is not one of {', '.join(map(repr, get_args(Stage)))}.")
-        context = self._host.loose_context(stage)
+        run, epoch, name = self._run, self._host.current_epoch, "the loader passed to `prepare_dataloader`"
+        seeds = run.seeds.of("train" if "train" in run.seeds.settled else stage, run.ranks)
+        place, pad = self._host.placement(), stage == "train"
+        context = run.context(stage, name, -1, place, pad=pad, own_loop=True, epoch=epoch, seeds=seeds)
         check_iterable(dataloader, context, "passed to `prepare_dataloader`")
-        feed = self._feed(dataloader, context)
-        feed.set_epoch(context.epoch)
-        feed.prepare_pass(0)
-        return feed.outer
+        loader = prepare_dataloader(dataloader, context, self._host.process)
+        loader.set_epoch(epoch)
+        loader.seed_epoch(Position(epoch))
+        loader.listeners.release()
+        return loader.outer
 
-    def _feed(self, loader: Any, context: Context) -> Feed:
-        return prepare_dataloader(loader, context, self._host.process)
+    @contextmanager
+    def _during(self, run: Run) -> Iterator[None]:
+        outer = self._run, self._running, self._reported  # a hook may start a run within the run
+        self._run, self._running, self._reported = run, True, False
+        try:
+            with run.scope:
+                yield
+        except BaseException:
+            self._report_run(Ranks())
+            raise
+        finally:
+            run.ranks = Ranks()
+            self._run, self._running, self._reported = outer if outer[1] else (run, False, True)
+
+    def _report_run(self, ranks: Ranks) -> list[dict[str, Any]]:
+        """A collective among ``ranks``."""
+        rows = self._run.report(ranks, self._host.placement().rank if self._run.stats else 0)
+        self._reported |= ranks is self._run.ranks
+        self._record(rows)
+        return rows
 
     def _record(self, rows: list[dict[str, Any]]) -> None:
         """A stage's rows replace those of its earlier runs."""
@@ -60,8 +89,7 @@ class DataConnector:
         self._rows = kept | {(row["stage"], row["loader"]): row for row in rows}
 
     def _report(self) -> Report:
-        if self._running and self._run.rows is None:
-            self._record(self._run.report(Ranks()))
-        return Report(
-            dict(self._rows[key]) for key in sorted(self._rows, key=lambda k: (get_args(Stage).index(k[0]), k[1]))
-        )
+        if self._running and not self._reported:
+            self._report_run(Ranks())
+        order = sorted(self._rows, key=lambda key: (get_args(Stage).index(key[0]), key[1]))
+        return Report(dict(self._rows[key]) for key in order)

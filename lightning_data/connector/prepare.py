@@ -1,190 +1,186 @@
-"""Turns one of the user's loaders into this rank's. The same steps serve every stage, and Fabric."""
+"""Turns one of the user's loaders into this rank's description of it. The same steps serve every stage, and Fabric."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, subset_digest
-from lightning_data.loaders.context import Context, Split
-from lightning_data.loaders.cycling import CycleIterator
-from lightning_data.loaders.feed import Feed
-from lightning_data.loaders.first_batches import warn_unsplit
-from lightning_data.loaders.index_source import index_source
-from lightning_data.loaders.ordering import Ordering
-from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator, held_iterators, original_of
-from lightning_data.loaders.sharding import WatchedInit, splitters_of, tie_generators
-from lightning_data.loaders.splitter import Place
-from lightning_data.loaders.user_state import counters, dataset_counters
+from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, same_kinds, subset_digest
+from lightning_data.loaders.choosing_seeds import choose_seeds
+from lightning_data.loaders.context import Context
+from lightning_data.loaders.cycle_iterator import CycleIterator
+from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.loaders.indexed.index_source import index_source
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy, IndexPasses
+from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.integers import dataset_integers, integers_in
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.rank_copy import Passes, RankCopy, has_own_iterator, held_iterators, original_of
+from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.streams.loader import StreamLoader
+from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, splitters_of, stream_of
+from lightning_data.loaders.streams.split_check import SplitCheck
+from lightning_data.loaders.streams.splitter import Splitter
+from lightning_data.loaders.streams.striding import Place
 from lightning_data.objects.parts import (
-    Stateful,
     datasets_in,
     generators_in,
     has_own_iter,
+    has_state,
+    holds_iterator,
     is_torch_loader,
+    length_of,
     samplers_in,
 )
-from lightning_data.order.keys import mix
-from lightning_data.order.layout import Tail
+from lightning_data.randomness import generators
+from lightning_data.ranks.base import Ranks
+from lightning_data.report.stats import Split
+from lightning_data.workers.config import WorkerConfig
+
+Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 
 
-def prepare_dataloader(loader: Any, context: Context, process: Callable[[Any], Any]) -> Feed:
+def prepare_dataloader(
+    given: Any, context: Context, process: Callable[[Any], Any], earlier: Earlier = ()
+) -> PreparedLoader:
     """A collective. ``process`` is the strategy's hook."""
-    feed = unwrap(loader, context)
-    find_order(feed)
-    feed.counters = counters(feed.original, feed.ordering and feed.ordering.sampler)
-    feed.dataset_counters = dataset_counters(feed.original) if feed.ordering else None
-    choose_seed(feed)
-    choose_shard_seeds(feed)
-    compare_kinds(feed)
-    if feed.ordering is None:
-        split_stream(feed)
-    else:
-        split_order(feed, feed.ordering)
-    copy_for_rank(feed)
-    feed.outer = process(feed.loader)
-    feed.plan.wrapped = feed.outer is not feed.loader
-    return feed
+    loader, cycle_to = _unwrap(given)
+    indexable = is_torch_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+    if not (comparable := same_kinds(loader, indexable, context)):
+        context = replace(context, ranks=Ranks(), split=False)
+    context.stats.workers = loader.num_workers if is_torch_loader(loader) else 0
+    prepared = _describe_indexed(loader, context, earlier) if indexable else _describe_stream(loader, context, earlier)
+    return replace(prepared, cycle_to=cycle_to, comparable=comparable, outer=process(prepared.loader))
 
 
-def unwrap(loader: Any, context: Context) -> Feed:
-    if not isinstance(loader, CycleIterator):
-        return Feed(original_of(loader), context)
-    feed = Feed(original_of(loader.loader), context)
-    feed.cycle_to = loader.length or math.inf
-    return feed
-
-
-def find_order(feed: Feed) -> None:
-    loader, context = feed.original, feed.context
-    if not is_torch_loader(loader) or isinstance(loader.dataset, IterableDataset):
-        return
-    ordering = feed.ordering = Ordering(index_source(loader), loader.dataset, loader.sampler)
-    ordering.epoch, ordering.eager = context.epoch, has_own_iter(loader)
-    ordering.prefetched = loader.num_workers > 0
-    if not context.pad:
-        ordering.tail = Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
-        ordering.blocks = _gathers(context)
-    ordering.same_draws = context.stage != "train"
-    if context.overfit:
-        ordering.stop_shuffling()
-    feed.identity["subset_indices"] = subset_digest(loader.dataset)
-
-
-def _gathers(context: Context) -> bool:
-    """Predictions of any type can be put in order only if ranks take the batches of one device."""
-    return context.stage == "predict" and context.options.gather_predictions
-
-
-def choose_seed(feed: Feed) -> None:
-    """Reads a seed and never draws one, because DDP resets the global generators and one device does not."""
-    holders = (feed.ordering and feed.ordering.is_computed and feed.ordering.sampler, feed.original)
-    held = (getattr(holder, "generator", None) for holder in holders)
-    generator = next((each for each in held if isinstance(each, torch.Generator)), None)
-    context, ordering = feed.context, feed.ordering
-    streams = [each.source for each in splitters_of(feed.original)]
-    others = generators_in(samplers_in(ordering.sampler) if ordering else datasets_in(*streams))
-    feed.generator_salt = context.salt_for(others if generator is None else [generator, *others])
-    if ordering is not None:
-        ordering.generator_salt = feed.generator_salt
-    if generator is None or generator is torch.default_generator:
-        feed.reseed(mix(context.own_seed, context.salt, context.repeat))
-    else:
-        feed.reseed(mix(generator.initial_seed(), feed.generator_salt, context.repeat))
-
-
-def choose_shard_seeds(feed: Feed) -> None:
-    """One for the global generators and one for those that a stream holds. All ranks need the same."""
-    context, splitters = feed.context, splitters_of(feed.original)
-    own = [context.origins.setdefault(each, each.digests()) for each in splitters]
-    origins = context.ranks.broadcast(own)
-    tie_generators(splitters, origins)
-    shared = mix(context.shared_seed, context.salt)
-    reachable = context.ranks.size >= context.replicas
-    feed.shard_seeds = [shared, mix(str(origins), context.stage, feed.generator_salt) if reachable else shared]
-
-
-def compare_kinds(feed: Feed) -> None:
-    context = feed.context
-    kinds = context.ranks.gather((feed.ordering is not None, type(feed.original).__name__))
-    if len(set(kinds)) > 1:
-        if context.split and context.replicas > 1 and any(indexable for indexable, _ in kinds):
-            found = ", ".join(sorted({f"{'an indexable' if kind[0] else 'a streaming'} `{kind[1]}`" for kind in kinds}))
-            raise RuntimeError(
-                f"The ranks hold different kinds of loader as {context.name}: {found}. Give all the same, or pass"
-                " `use_distributed_sampler=False` if each rank is meant to have its own."
-            )
-        feed.checked = feed.diverged = True
-
-
-def split_order(feed: Feed, ordering: Ordering) -> None:
-    context, tally = feed.context, feed.tally
-    if not context.split:
-        own = ordering.distributed_sampler is not None
-        tally.split = Split.ALONE if context.replicas == 1 else Split.OWN if own else Split.OFF
-        return
-    seed, states = context.ranks.broadcast((feed.seed, ordering.generator_states))
-    feed.reseed(seed)
-    if ordering.distributed_sampler is not None:
-        tally.split = Split.OWN if context.replicas > 1 else Split.ALONE
-        return
-    own_states, ordering.generator_states = ordering.generator_states, states
-    if context.replicas == 1:
-        return
-    check_same_dataset(feed.original.dataset, feed.identity["subset_indices"], context)
-    beginning = ordering.entries() if ordering.is_computed else ordering.prefix()
-    if len(set(context.ranks.gather(beginning))) == 1:
-        ordering.rank, ordering.replicas = context.rank, context.replicas
-        tally.split = Split.BATCHES if ordering.layout.divisible else Split.SAMPLES
-        return
-    ordering.generator_states, tally.split = own_states, Split.DISAGREES
-    context.warn(
-        "unsplit",
-        f"The `{type(ordering.sampler).__name__}` of {context.name} gives each rank other indices, so it is taken to"
-        " split itself and is left whole. If it does, pass `use_distributed_sampler=False`. If it does not, samples"
-        " will repeat: call `seed_everything(...)` before building it, and let it draw from a seeded generator.",
+def prepare_combined(combined: Any, members: Sequence[PreparedLoader], context: Context) -> PreparedLoader:
+    """For a combined loader that iterates its prepared members itself."""
+    if context.stats.split in (Split.SAMPLES, Split.BATCHES):
+        context.stats.split = Split.MEMBERS
+    check = SplitCheck(context, [], 0, needed=not all(isinstance(member, IndexedLoader) for member in members))
+    seeds = choose_seeds(None, None, replace(context, seeds=context.seeds._replace(own=context.seeds.shared)), ())
+    listeners = EpochListeners(context.epoch_calls)
+    return StreamLoader(
+        original=combined,
+        context=context,
+        seeds=seeds,
+        listeners=listeners,
+        outer=combined,
+        check=check,
+        members=members,
     )
 
 
-def split_stream(feed: Feed) -> None:
+def _unwrap(loader: Any) -> tuple[Any, float | None]:
+    if isinstance(loader, CycleIterator):
+        return original_of(loader.loader), loader.length or math.inf
+    return original_of(loader), None
+
+
+def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier) -> PreparedLoader:
+    order, parts = RankOrder(index_source(loader), loader.dataset, loader.sampler, context), datasets_in(loader.dataset)
+    integers, subsets = integers_in(samplers_in(order.sampler)), subset_digest(parts)
+    seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, subsets, context)
+    listeners = EpochListeners(context.epoch_calls)
+    listeners.watch(parts)
+    config = _worker_config(loader, context, endless=order.source.repeater is not None)
+    copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
+    common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
+    if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
+        copy.passes.run_on()
+        return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
+    return IndexedLoader(**common, integers=integers, subsets=subsets, dataset_integers=dataset_integers(parts))
+
+
+def _split_order(
+    order: RankOrder, seeds: LoaderSeeds, dataset: object, subsets: int | None, context: Context
+) -> LoaderSeeds:
+    """Deals it out if it is the same on all ranks. Returns the seeds that go with the outcome."""
+    order.use_seeds(seeds.read())
+    own = order.distributed_sampler is not None
+    if context.replicas == 1 or own or not context.split:
+        context.stats.split = Split.ALONE if context.replicas == 1 else Split.OWN if own else Split.OFF
+        return seeds
+    check_same_dataset(dataset, subsets, context)
+    if len(set(context.ranks.gather(order.entries() if order.is_computed else order.prefix()))) == 1:
+        order.deal_to(context.rank, context.replicas)
+        context.stats.split = Split.BATCHES if order.layout.divisible else Split.SAMPLES
+        return seeds
+    context.stats.split = Split.DISAGREES
+    context.warn(
+        "unsplit",
+        f"The `{type(order.sampler).__name__}` of {context.name} gives each rank other indices, so it is taken to"
+        " split itself and is left whole. If it does, pass `use_distributed_sampler=False`. If it does not, samples"
+        " will repeat: call `seed_everything(...)` before building it, and let it draw from a seeded generator.",
+    )
+    seeds = replace(seeds, held_ranks=Ranks(), states=list(map(generators.encode, seeds.held)))
+    order.use_seeds(seeds.read())
+    return seeds
+
+
+def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> PreparedLoader:
     """Only `shard` splits a stream: many split themselves, and a second split would lose data in silence."""
-    loader, context = feed.original, feed.context
-    feed.splitters = splitters_of(loader)
-    batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
-    for splitter in feed.splitters:
-        splitter.bind(Place(context.rank, context.replicas, batch_size, _gathers(context), exact=not context.pad))
-    feed.tally.stream, feed.tally.sharded = True, bool(feed.splitters)
+    splitters, listeners = splitters_of(loader), EpochListeners(context.epoch_calls)
+    sources = [stream_of(loader), *(splitter.source for splitter in splitters)]
+    continuous = holds_iterator(sources) or (is_torch_loader(loader) and bool(held_iterators(loader)))
+    _bind(splitters, loader, context, runs_on=continuous or any(map(has_state, sources)))
+    check = SplitCheck(context, splitters, context.stats.workers)
+    check.archives()
+    context.stats.stream, context.stats.sharded = True, bool(splitters)
     if context.replicas > 1:
-        feed.tally.split = Split.SHARD if feed.splitters else Split.UNKNOWN
-        if context.split and not feed.splitters and hides_unsplit_loader(loader):
-            warn_unsplit(
-                feed, f"The DataLoader inside `{type(loader).__name__}` cannot be reached unless it is passed itself"
-            )
-            feed.checked = True
+        context.stats.split = Split.SHARD if splitters else Split.UNKNOWN
+        if context.split and not splitters and hides_unsplit_loader(loader):
+            kind = type(loader).__name__
+            check.warn_unsplit(f"The DataLoader inside `{kind}` cannot be reached unless it is passed itself")
+    prepared = StreamLoader(
+        original=loader,
+        context=context,
+        seeds=choose_seeds(loader, None, context, earlier),
+        listeners=listeners,
+        copy=_copy_stream(loader, splitters, listeners, context),
+        integers=integers_in(datasets_in(*sources)),
+        check=check,
+        splitters=splitters,
+        continuous=continuous and not (is_torch_loader(loader) and loader.num_workers and not _keeps_workers(loader)),
+    )
+    prepared.watch_listeners()
+    return prepared
 
 
-def copy_for_rank(feed: Feed) -> None:
-    loader, plan, ordering = feed.original, feed.plan, feed.ordering
-    if not is_torch_loader(loader):
-        return
-    feed.tally.workers = loader.num_workers
-    if ordering is None and (isinstance(loader, Stateful) or has_own_iterator(loader)):
-        return  # it keeps its position in itself, where the user's code may look for it
+def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: bool) -> None:
+    batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
+    blocks = context.stage == "predict" and context.options.gather_predictions
+    direct = isinstance(stream_of(loader), ShardedStream) and not (is_torch_loader(loader) and has_own_iter(loader))
+    direct = direct or (isinstance(stream_of(loader), ShardedStream) and has_own_iterator(loader))
+    for splitter in splitters:
+        splitter.bind(Place(context.rank, context.replicas, batch_size, blocks, not context.pad, direct, runs_on))
+        if splitter.is_native:  # a library that shuffles without a seed must do so alike on all ranks
+            held = generators_in(splitter.source)
+            generators.restore_all(held, context.ranks.broadcast(generators.encode_all(held)))
+            splitter.split_again()
+
+
+def _copy_stream(
+    loader: Any, splitters: list[Splitter], listeners: EpochListeners, context: Context
+) -> RankCopy | None:
+    if not is_torch_loader(loader) or has_state(loader) or has_own_iterator(loader):
+        return None  # it keeps its position in itself, where the user's code may look for it
     if isinstance(loader.dataset, IterDataPipe):
-        return  # torch's iterator splits and seeds these by their type
-    plan.own_threads, plan.own_iterator = has_own_iter(loader), has_own_iterator(loader)
-    plan.keep_workers = bool(held_iterators(loader))
-    if feed.splitters:
-        plan.wrap_init = partial(WatchedInit, feed.splitters)
-    if ordering is not None:
-        plan.tickets, plan.endless = ordering.tickets, ordering.source.repeater is not None
-        plan.keep_workers |= plan.endless
-    feed.copy = RankCopy(loader, ordering, plan)
-    feed.loader = feed.outer = feed.copy.loader
-    if plan.keep_workers and (ordering is None or feed.length() != ordering.steps()):
-        feed.continuous = True  # its epochs are windows on one endless iterator
-        if ordering is not None:
-            ordering.continuous = True
+        return None  # torch's iterator splits and seeds these by their type
+    config = _worker_config(loader, context, wrap_init=partial(WatchedInit, splitters) if splitters else None)
+    return RankCopy(loader, config, Passes(listeners))
+
+
+def _keeps_workers(loader: DataLoader[Any]) -> bool:
+    return loader.persistent_workers or bool(held_iterators(loader))
+
+
+def _worker_config(
+    loader: DataLoader[Any], context: Context, endless: bool = False, wrap_init: Any = None
+) -> WorkerConfig:
+    name, keep_workers = f"{context.name} on rank {context.ranks.rank}", endless or bool(held_iterators(loader))
+    return WorkerConfig(name, context.options, context.stats, keep_workers, endless, has_own_iter(loader), wrap_init)

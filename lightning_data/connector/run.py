@@ -1,76 +1,136 @@
 """The data side of one call of ``fit``, ``validate``, ``test`` or ``predict``, on one rank."""
 
+import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_data.connector.report import summarise
-from lightning_data.connector.sources import HookMemory
-from lightning_data.loaders.context import Context, Stage, Tally
-from lightning_data.loaders.feed import Feed
+import torch
+
+from lightning_data.iteration.group import LoaderGroup
+from lightning_data.loaders.context import Context, Stage
+from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
+from lightning_data.order.keys import mix
+from lightning_data.randomness.generators import next_seed
+from lightning_data.randomness.run_seeds import CallState, RunSeeds, noting_seeds
 from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.node import Node, on_node
+from lightning_data.report.long_waits import Watched, warning_of_long_waits
+from lightning_data.report.stats import LoaderStats
+from lightning_data.report.table import summarise
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where this rank stands among the data-parallel replicas."""
+
+    rank: int = 0
+    replicas: int = 1
+    split: bool = True
+
+
+class SeedSource:
+    """Owns each stage's seeds, which are settled when its loaders are first built."""
+
+    def __init__(self, call: CallState) -> None:
+        self._call, self._at_call = call, RunSeeds(call.seed, call.seed)
+        self._number, self._by_user = torch.initial_seed(), False
+        self._undone: CallState | None = None  # rank 0's state at the call, if the strategy has reset the generator
+        self.settled: dict[Stage, RunSeeds] = {}
+
+    def connect(self, ranks: Ranks) -> None:
+        """A collective, once the strategy has started the ranks. Those whose generators now agree keep agreeing."""
+        calls, states = zip(*ranks.gather((self._call.seed, next_seed(torch.default_generator))), strict=True)
+        self._at_call = RunSeeds(calls[0], calls[0] if len(set(states)) == 1 else self._call.seed)
+        self._undone = ranks.broadcast(self._call) if calls != states else None
+        self._number = torch.initial_seed()
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        with noting_seeds(self._note):
+            yield
+
+    def _note(self, number: int) -> None:
+        self._number, self._by_user = number, True
+
+    def latest(self) -> RunSeeds:
+        """As far as this rank knows."""
+        if torch.initial_seed() != self._number:
+            self._note(torch.initial_seed())
+        return RunSeeds(*[mix(self._number)] * 2) if self._by_user else self._at_call
+
+    def of(self, stage: Stage, ranks: Ranks) -> RunSeeds:
+        """A collective. The order is rank 0's."""
+        if stage in self.settled:
+            return self.settled[stage]
+        latest = self.latest()
+        return latest._replace(shared=ranks.broadcast(latest.shared))
+
+    def close(self) -> None:
+        """Gives the call back its effect, which the next reset would undo again."""
+        if self._undone is not None and not self._by_user:
+            self._undone.restore()
 
 
 @dataclass
 class Run:
     options: DataOptions
+    seeds: SeedSource = field(default_factory=lambda: SeedSource(CallState()))
     ranks: Ranks = field(default_factory=Ranks)
-    rank: int = 0
-    replicas: int = 1
     local_ranks: int = 1
-    split: bool = True
-    repeat: int = 0
-    passes_frozen: bool = False
-    seeds: tuple[int, int] | None = None  # rank 0's and this rank's
-    hooks: dict[str, HookMemory] = field(default_factory=dict)
-    feeds: dict[Stage, list[Feed]] = field(default_factory=dict)
-    tallies: dict[tuple[Stage, int], Tally] = field(default_factory=dict)
-    generators: dict[tuple[Stage, str], list[Any]] = field(default_factory=dict)
-    origins: dict[Any, list[int]] = field(default_factory=dict)
-    rows: list[dict[str, Any]] | None = None  # the report on all ranks, once the loops are done
+    groups: dict[Stage, LoaderGroup] = field(default_factory=dict)
+    stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
+    epoch_calls: EpochCalls = field(default_factory=EpochCalls)
+    warned: set[tuple[str, str]] = field(default_factory=set)
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
 
-    def context(self, stage: Stage, name: str, index: int, **details: Any) -> Context:
-        assert self.seeds is not None
+    def open(self, ranks: Ranks, nodes: int, node_rank: int, timeout: float | None) -> None:
+        """A collective, once the ranks exist."""
+        self.ranks, self.local_ranks = ranks, max(ranks.size // max(nodes, 1), 1)
+        self.scope.callback(self._close)
+        self.scope.enter_context(ranks.watching())
+        self.seeds.connect(ranks)
+        node = Node(f"{ranks.broadcast(secrets.token_hex(8))}/{node_rank}", self.local_ranks, ranks.rank)
+        self.scope.enter_context(on_node(node))
+        self.scope.enter_context(warning_of_long_waits(self._watched, ranks.rank, timeout))
+
+    def _close(self) -> None:
+        for group in self.groups.values():
+            group.release()
+        self.seeds.close()
+        self.ranks.close()
+
+    def _watched(self) -> list[Watched]:
+        return [(each.context.stats, each.waiting_for) for group in [*self.groups.values()] for each in group.loaders]
+
+    def context(self, stage: Stage, name: str, index: int, place: Placement, **details: Any) -> Context:
         return Context(
             stage,
             name,
             self.ranks,
-            self.rank,
-            self.replicas,
-            self.split,
-            self.options,
+            place.rank,
+            place.replicas,
+            place.split,
             salt=f"{stage}/{index}",
-            repeat=self.repeat,
-            shared_seed=self.seeds[0],
-            own_seed=self.seeds[1],
-            generators=self.generators,
-            origins=self.origins,
-            **details,
+            epoch_calls=self.epoch_calls,
+            warned=self.warned,
+            **{"options": self.options, **details},
         )
 
-    def all_feeds(self) -> Iterator[Feed]:
-        return (feed for feeds in list(self.feeds.values()) for feed in feeds)
+    def add_time(self, stage: Stage, seconds: float) -> None:
+        for (kind, _), stats in self.stats.items():
+            stats.elapsed += seconds * (kind == stage)
 
-    def release(self, stage: Stage | None = None) -> None:
-        for feed in self.all_feeds() if stage is None else self.feeds.get(stage, ()):
-            feed.release()
-
-    def add_time(self, stage: Stage, seconds: float, loader: int | None = None) -> None:
-        for (kind, index), tally in self.tallies.items():
-            if kind == stage and loader in (None, index):
-                tally.elapsed += seconds
-
-    def report(self, ranks: Ranks) -> list[dict[str, Any]]:
+    def report(self, ranks: Ranks, replica: int) -> list[dict[str, Any]]:
         """A collective among ``ranks``."""
-        gathered = ranks.gather((self.ranks.rank, self.rank, self.tallies))
+        gathered = ranks.gather((self.ranks.rank, replica, self.stats))
         rows = []
-        for key in self.tallies:
+        for key in self.stats:
             having = [each for each in gathered if key in each[2]]
-            tallies = [(replica, own[key]) for _, replica, own in having]
-            rows.append(summarise(*key, [each[0] for each in having], tallies, self.options.threads, self.local_ranks))
+            by_rank = [(replica, own[key]) for _, replica, own in having]
+            rows.append(summarise(*key, [each[0] for each in having], by_rank, self.options.threads, self.local_ranks))
         return rows
 
     def __reduce__(self) -> Any:

@@ -1,12 +1,14 @@
-"""Where a stage's loaders come from. Each source is a callable that can be pickled."""
+"""Where a stage's loaders come from."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from lightning_data.connector.hook_inputs import names_used, read_inputs, same_inputs
-
-_NOTHING: Any = object()
+from lightning_data.loaders.rank_copy import MAKE_ITERATOR
+from lightning_data.objects.overrides import override_method
+from lightning_data.objects.parts import has_own_iter, is_torch_loader
 
 
 def is_factory(value: object) -> bool:
@@ -23,43 +25,49 @@ class Passed:
         return self.value() if is_factory(self.value) else self.value
 
 
-class HookMemory:
-    """Makes a loader hook run once, whether user code or the Trainer asks first.
+class EarlyBuilds:
+    """What loader hooks return inside ``configure_optimizers``, where a call is the Trainer's build.
 
-    It runs again if an attribute that it reads has changed since, or if another loader hook calls it, which may go on
-    to change the result.
+    A result is kept only if it consists of DataLoaders that can be seen not to have been iterated.
     """
 
-    def __init__(self, owner: object, name: str, running: list[str]) -> None:
-        self._owner, self._name, self._running = owner, name, running
-        self._result = _NOTHING
-        self._inputs: dict[str, list[Any]] = {}
-        self._written: set[str] = set()  # by the hook itself, such as a log: what others add to these is no input
-        self.served = False  # the Trainer has had a result
+    def __init__(self, members: Callable[[Any], list[Any]]) -> None:
+        self._members = members
+        self._results: dict[str, Any] = {}
+        self._watching = ExitStack()
+        self.spoiled: set[str] = set()  # the hooks whose result has been iterated
 
-    def __call__(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or self._running:
+    @contextmanager
+    def collecting(self, owner: object, hooks: list[str], applies: Callable[[], bool]) -> Iterator[None]:
+        with self._watching as stack:
+            for name in hooks:
+                stack.enter_context(override_method(owner, name, partial(self._call, name, applies)))
+            yield
+
+    def _call(self, name: str, applies: Callable[[], bool], hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not applies():
             return hook(*args, **kwargs)
-        names = names_used(self._owner, self._name)
-        now = read_inputs(self._owner, names)
-        if self._result is not _NOTHING and self._unchanged(now):
-            return self._result
-        self._running.append(self._name)
-        try:
-            result = hook()
-        finally:
-            self._running.pop()
-        if not isinstance(result, Iterator):  # one that can be read only once cannot serve two
-            self._result, self._inputs = result, read_inputs(self._owner, names)
-            self._written = {name for name in names if not same_inputs(now[name], self._inputs[name])}
+        if name in self._results:
+            return self._results[name]
+        result = hook()
+        self.keep(name, result)
         return result
 
-    def _unchanged(self, now: dict[str, list[Any]]) -> bool:
-        return all(
-            same_inputs(then[:1], now[name][:1]) if name in self._written else same_inputs(then, now[name])
-            for name, then in self._inputs.items()
-            if name in now
-        )
+    def keep(self, name: str, result: Any) -> None:
+        members = self._members(result)
+        if all(is_torch_loader(member) and not has_own_iter(member) for member in members):
+            self._results[name] = result
+            for member in members:
+                self._watching.enter_context(override_method(member, MAKE_ITERATOR, partial(self._iterated, name)))
 
-    def forget(self) -> None:
-        self._result, self._inputs, self.served = _NOTHING, {}, False
+    def _iterated(self, name: str, make_iterator: Callable[[], Any]) -> Any:
+        if self._results.pop(name, None) is not None:
+            self.spoiled.add(name)
+        return make_iterator()
+
+    def peek(self, name: str) -> Any:
+        return self._results.get(name)
+
+    def take(self, name: str) -> Any:
+        """None if there is no such result."""
+        return self._results.pop(name, None)

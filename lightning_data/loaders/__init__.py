@@ -1,1 +1,1 @@
-"""A rank's copy of a user's loader, streams, and passes over one loader or several."""
+"""A rank's view of one loader: an immutable description, which opens at a position."""

@@ -1,28 +1,25 @@
-"""A rank's copy of a DataLoader: the user's class and attributes, with indices and iterators of ours.
+"""A rank's copy of a DataLoader: the user's class and attributes, with iterators of ours.
 
 No ``__init__`` runs again and no class is patched. ``DataLoader.__iter__`` asks ``self._get_iterator()``, which the
 copy answers from its own ``__dict__``, so a subclass's ``__iter__`` works unchanged on top.
 """
 
 import weakref
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader
 
-from lightning_data.loaders.ordering import Ordering
+from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.parts import has_own_iter
-from lightning_data.workers.batches import Batches
-from lightning_data.workers.indexed import IndexedBatches
-from lightning_data.workers.jobs import SampleJob, SeededIndices
-from lightning_data.workers.plan import Plan
+from lightning_data.workers.config import LoaderPass, WorkerConfig
+from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.pool import started_here, stop_workers
 from lightning_data.workers.shipping import LoaderIterator, Restarted
-from lightning_data.workers.streamed import StreamBatches
+from lightning_data.workers.streamed import StreamLoaderIter
 
-_HOOK = "_get_iterator"  # private, but the one seam between a loader's `__iter__` and its workers
+MAKE_ITERATOR = "_get_iterator"  # private, but the one seam between a loader's `__iter__` and its workers
 _CACHE = "_iterator"  # where torch and its subclasses keep a persistent iterator
 _SAMPLERS = ("sampler", "batch_sampler")
 _ORIGINAL = "_lightning_data_original"
@@ -34,7 +31,7 @@ def original_of(loader: Any) -> Any:
 
 
 def has_own_iterator(loader: object) -> bool:
-    return getattr(type(loader), _HOOK) is not getattr(DataLoader, _HOOK)
+    return getattr(type(loader), MAKE_ITERATOR) is not getattr(DataLoader, MAKE_ITERATOR)
 
 
 def held_iterators(loader: object) -> dict[str, Any]:
@@ -45,147 +42,67 @@ def held_iterators(loader: object) -> dict[str, Any]:
 def retire_iterators(loader: object) -> None:
     """Stops the workers that a reusable loader started in ``__init__``. It starts new ones if it is used itself."""
     for name, held in held_iterators(loader).items():
-        if not isinstance(held, Restarted | Batches) and started_here(held):
+        if not isinstance(held, Restarted | RankLoaderIter) and started_here(held):
             vars(loader)[name] = Restarted.like(held)
             stop_workers(held)
 
 
-class _StandIn:
-    """Takes the place of one of the user's samplers, whose attributes it shares."""
+class Passes:
+    """Hands the pass that a reader has armed to the next iterator. Code that iterates by itself gets a spare one."""
 
-    _original: Any
-    _ordering: Ordering
-    _plan: Plan
+    def __init__(self, listeners: EpochListeners) -> None:
+        self.listeners = listeners
+        self.armed: LoaderPass | None = None
+        self.latest = LoaderPass()
 
-    def __init__(self, original: Any, ordering: Ordering, plan: Plan) -> None:
-        vars(self).update(_original=original, _ordering=ordering, _plan=plan)
+    def take(self) -> LoaderPass:
+        armed, self.armed = self.armed, None
+        return armed or self.spare()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_original":
-            raise AttributeError(name)
-        if name in ("state_dict", "load_state_dict") and self._plan.own_iterator:
-            raise AttributeError(name)
-        return getattr(self._original, name)
+    def spare(self) -> LoaderPass:
+        settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
+        return LoaderPass(settings, self.listeners.parts)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch != self._ordering.epoch:
-            self._ordering.set_epoch(epoch)
-
-    def _batches(self) -> Iterator[Any]:
-        for ticket in self._ordering.tickets():
-            if self._plan.delivered is not None:
-                self._plan.delivered.append((None, None))
-            yield ticket.indices
-
-    def _unsized(self) -> TypeError:
-        return TypeError(f"`{type(self._ordering.sampler).__name__}` has no length.")
-
-
-class RankBatchSampler(_StandIn):
-    """This rank's share of what the loader's index source yields."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches()
-
-    def __len__(self) -> int:
-        if (steps := self._ordering.steps()) is None:
-            raise self._unsized()
-        return steps + self._ordering.shows_opening
-
-
-class RankSampler(_StandIn):
-    """The same indices one by one, for code that batches ``loader.sampler`` or takes it for a distributed one."""
-
-    rank = property(lambda self: self._ordering.rank)
-    num_replicas = property(lambda self: self._ordering.replicas)
-    epoch = property(lambda self: getattr(self._original, "epoch", self._ordering.epoch))
-    shuffle = property(lambda self: getattr(self._original, "shuffle", isinstance(self._original, RandomSampler)))
-    num_samples = property(len)
-    total_size = property(lambda self: len(self) * self._ordering.replicas)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (index for batch in self._batches() for index in batch)
-
-    def __len__(self) -> int:
-        if (entries := self._ordering.entries()) is None:
-            raise self._unsized()
-        return self._ordering.layout.share(entries, self._ordering.tail)
-
-
-class _SeededBatches(RankBatchSampler):
-    def __iter__(self) -> Iterator[Any]:
-        for ticket in self._ordering.tickets():
-            indices = SeededIndices(ticket.indices)
-            indices.seed, indices.epoch = ticket.seed, ticket.epoch
-            yield indices
-
-    def state_dict(self) -> dict[str, Any]:
-        """Says that we keep the position, so that a stateful iterator does not skip as well."""
-        return {}
-
-    def load_state_dict(self, state: Any) -> None:
-        pass
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "armed": None, "latest": replace(self.latest, requests=None, delivered=None, error=None)}
 
 
 class RankCopy:
-    def __init__(self, original: DataLoader[Any], ordering: Ordering | None, plan: Plan) -> None:
-        self.original, self.ordering, self.plan = original, ordering, plan
+    """Of a loader over a stream. Owns the iterators that it hands out, and so their workers."""
+
+    def __init__(self, original: DataLoader[Any], config: WorkerConfig, passes: Passes) -> None:
+        self.original, self.config, self.passes = original, config, passes
         self.loader = shallow_copy(original)
         self._seen = dict(vars(original))
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.latest: weakref.ref[Any] | None = None
+        self._latest: weakref.ref[Any] | None = None
         own = vars(self.loader)  # DataLoader refuses to have most of these set
-        own.update({_HOOK: self.new_iterator, _CACHE: None, _ORIGINAL: original})
-        if ordering is not None:
-            self._replace_samplers(ordering)
+        own.update({MAKE_ITERATOR: self._start_iterator, _CACHE: None, _ORIGINAL: original})
+        self._replace_samplers()
         for name in held_iterators(original):
-            own[name] = self._batches()
+            own[name] = self._remember(self._new_iterator())
 
-    def _replace_samplers(self, ordering: Ordering) -> None:
-        source, own = ordering.source, vars(self.loader)
-        if own.get("sampler") is source.sampler:
-            own["sampler"] = ordering.sampler
-        if ordering.replicas == 1 and not has_own_iter(self.loader) and not has_own_iterator(self.loader):
-            return  # only our iterator reads them
-        if source.batcher is not None and own.get("sampler") is ordering.sampler:
-            own["sampler"] = RankSampler(ordering.sampler, ordering, self.plan)
-        own[source.slot] = RankBatchSampler(source.whole, ordering, self.plan)
-        if source.repeater is not None:  # the loader reads its length through it
-            wrapper, name = source.repeater
-            endless = shallow_copy(wrapper)
-            vars(endless)[name], own[source.slot] = own[source.slot], endless
+    def _replace_samplers(self) -> None:
+        pass
 
-    def _batches(self) -> Batches:
-        kind = StreamBatches if isinstance(self.loader.dataset, IterableDataset) else IndexedBatches
-        batches = kind(self.loader, self.plan)
-        self._made.add(batches)
-        self.latest = weakref.ref(batches)
-        return batches
+    def _new_iterator(self) -> RankLoaderIter:
+        return StreamLoaderIter(self.loader, self.config, self.passes.take)
 
-    def new_iterator(self) -> Any:
-        if not has_own_iterator(self.loader):
-            batches = self._batches()
-            batches.start()
-            return batches
-        view = self._view_for_own_iterator()
-        iterator = getattr(type(view), _HOOK)(view)
-        self._made.add(iterator)
-        self.latest = weakref.ref(iterator)
+    def _start_iterator(self) -> Any:
+        iterator = self._remember(self._new_iterator())
+        iterator.start()
         return iterator
 
-    def _view_for_own_iterator(self) -> Any:
-        assert self.ordering is not None
-        view, job = shallow_copy(self.loader), SampleJob(**self.plan.job_fields(self.loader))
-        vars(view).update(dataset=job, collate_fn=job.collate, worker_init_fn=job.start)
-        vars(view)["generator"] = torch.Generator().manual_seed(self.plan.pass_seed)
-        if view.batch_sampler is not None:
-            vars(view)["batch_sampler"] = _SeededBatches(self.ordering.source.whole, self.ordering, self.plan)
-        if view.num_workers:
-            view.multiprocessing_context = self.plan.context(view)
-        return view
+    def _remember(self, iterator: Any) -> Any:
+        self._made.add(iterator)
+        self._latest = weakref.ref(iterator)
+        return iterator
+
+    def latest(self) -> Any:
+        return None if self._latest is None else self._latest()
+
+    def waiting_for(self) -> str:
+        return latest.waiting_for() if isinstance(latest := self.latest(), RankLoaderIter) else "a batch"
 
     @property
     def looks_alike(self) -> bool:
@@ -199,14 +116,20 @@ class RankCopy:
         changed = {name: value for name, value in now.items() if self._seen.get(name, self) is not value}
         self._seen = dict(now)
         for name, value in changed.items():
-            if name not in (_CACHE, *_SAMPLERS) and not isinstance(value, LoaderIterator):
+            if name not in (_CACHE, MAKE_ITERATOR, *_SAMPLERS) and not isinstance(value, LoaderIterator):
                 vars(self.loader)[name] = value
 
-    def begin_pass(self, rewind: bool) -> None:
-        self.follow_original()
+    def rewind(self) -> None:
+        """A reusable loader's next batch is the first of a new pass."""
         for held in held_iterators(self.loader).values():
-            if rewind and isinstance(held, Batches):
+            if isinstance(held, RankLoaderIter):
                 held.rewind()
+
+    def arm(self, link: LoaderPass) -> None:
+        self.passes.armed = self.passes.latest = link
+
+    def disarm(self) -> None:
+        self.passes.armed = None
 
     def stop_workers(self) -> None:
         for iterator in list(self._made):
@@ -216,10 +139,10 @@ class RankCopy:
     def release(self) -> None:
         """Leaves a loader that still works, but holds no processes and no cycle that would keep its dataset alive."""
         self.stop_workers()
-        vars(self.loader).pop(_HOOK, None)
+        vars(self.loader).pop(MAKE_ITERATOR, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_made": None, "latest": None}
+        return {**vars(self), "_made": None, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _made=weakref.WeakSet())

@@ -11,30 +11,40 @@ import numpy as np
 import torch
 
 _DEPTH = 8
+_SAMPLE = 2**13  # elements
 
 
-def fingerprint(value: object) -> int:
-    """A 62-bit digest that depends on contents alone, never on addresses, devices or hash seeds."""
+def fingerprint(value: object, sampled: bool = False) -> int:
+    """A 62-bit digest that depends on contents alone, never on addresses, devices or hash seeds.
+
+    If ``sampled``, a large tensor or array counts by some of its elements, which is cheap enough for every batch.
+    """
     digest = hashlib.blake2b(digest_size=8)
-    for leaf in leaves(value):
+    for leaf in leaves(value, sampled):
         digest.update(leaf)
         digest.update(b"\0")
     return int.from_bytes(digest.digest(), "little") >> 2
 
 
-def leaves(value: Any, depth: int = _DEPTH) -> Iterator[bytes]:
+def leaves(value: Any, sampled: bool = False, depth: int = _DEPTH) -> Iterator[bytes]:
     """The contents of each tensor, array, number and string in ``value``."""
     if value is None or isinstance(value, str | Number | PurePath | range):
         yield str(value).encode(errors="replace")
     elif isinstance(value, bytes):
         yield value
     elif isinstance(value, torch.Tensor):
-        yield tensor_bytes(value)
+        dense = value.layout is torch.strided and not value.is_nested
+        yield tensor_bytes(_sample(value.as_subclass(torch.Tensor)) if sampled and dense else value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield value.tobytes()
+        yield (_sample(value) if sampled else value).tobytes()
     elif depth:
         for child in _children(value):
-            yield from leaves(child, depth - 1)
+            yield from leaves(child, sampled, depth - 1)
+
+
+def _sample(values: Any) -> Any:
+    flat = values.reshape(-1)
+    return flat[:: len(flat) // _SAMPLE | 1]  # an odd stride falls on no one column
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:

@@ -1,35 +1,47 @@
-"""Finds the parts of a user's loader: the samplers, datasets and generators nested in it, and what they can do."""
+"""The parts of a user's loader, and what they can do. Every question about a duck type is asked here."""
 
 import inspect
 import io
 import random
-from collections.abc import Callable
-from itertools import islice
-from types import ModuleType
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lightning_data.objects.walk import find
+from lightning_data.objects.walk import attributes, find
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # The objects behind the functions of `numpy.random` and `random` have no public names.
 _GLOBAL_GENERATORS = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
+_NOT_DATA = ("pytorch_lightning", "lightning", "lightning_fabric", "logging", "multiprocessing", "threading", "pandas")
 
 
-def is_generator(value: object) -> bool:
-    """Whether it is a random generator with a state of its own."""
-    own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
-    return own and all(value is not each for each in _GLOBAL_GENERATORS)
-
-
-@runtime_checkable
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def _accepts(value: object, method: str, *args: object) -> bool:
+    if not callable(found := getattr(value, method, None)):
+        return False
+    try:
+        inspect.signature(found).bind(*args)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def follows_epochs(value: object) -> bool:
+    return _accepts(value, "set_epoch", 0)
+
+
+def has_state(value: object) -> TypeGuard[Stateful]:
+    """Also through ``__getattr__``, which ``isinstance`` with a protocol ignores from Python 3.12 on."""
+    return _accepts(value, "state_dict") and _accepts(value, "load_state_dict", {})
 
 
 def length_of(value: Any) -> int | None:
@@ -39,54 +51,19 @@ def length_of(value: Any) -> int | None:
         return None
 
 
-def follows_epochs(value: object) -> bool:
-    """Whether it has a ``set_epoch`` that takes an epoch."""
-    try:
-        inspect.signature(value.set_epoch).bind(0)  # type: ignore[attr-defined]
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return True
-
-
-def is_torch_loader(value: object) -> bool:
+def is_torch_loader(value: object) -> TypeGuard[DataLoader[Any]]:
     """A DataLoader whose ``__init__`` has run."""
     return issubclass(type(value), DataLoader) and "collate_fn" in vars(value)
 
 
-def has_own_iter(loader: object) -> bool:
-    return type(loader).__iter__ is not DataLoader.__iter__  # type: ignore[attr-defined]
+def has_own_iter(loader: Any) -> bool:
+    return type(loader).__iter__ is not DataLoader.__iter__
 
 
-def samplers_in(*roots: object) -> list[Any]:
-    """The samplers and those nested in them, inner ones first."""
-    return _nested(roots, is_sampler)
-
-
-def datasets_in(*roots: object) -> list[Any]:
-    """The datasets and those nested in them, inner ones first."""
-    return _nested(roots, _is_dataset)
-
-
-def generators_in(parts: list[Any]) -> list[Any]:
-    held = (value for part in parts for value in _attributes(part).values())
-    return list({id(value): value for value in held if is_generator(value)}.values())
-
-
-def generator_holder(value: Any, depth: int = 6) -> object:
-    """Some object within a dataset, such as a transform, that holds a random generator; or None."""
-    if not depth or isinstance(value, type | ModuleType):
-        return None
-    members = value if type(value) in (list, tuple) else (value if type(value) is dict else _attributes(value)).values()
-    for member in islice(members, 32):
-        if is_generator(member):
-            return value
-        if not isinstance(member, torch.nn.Module) and (holder := generator_holder(member, depth - 1)) is not None:
-            return holder
-    return None
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    return getattr(value, "__dict__", {})
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator with a state of its own."""
+    own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    return own and all(value is not each for each in _GLOBAL_GENERATORS)
 
 
 def is_sampler(value: object) -> bool:
@@ -96,10 +73,25 @@ def is_sampler(value: object) -> bool:
     return isinstance(value, Sampler) or (hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__"))
 
 
-def _is_dataset(value: object) -> bool:
-    kind = type(value)
+@cache
+def _is_dataset_type(kind: type) -> bool:
     duck = hasattr(kind, "__getitems__") or (hasattr(kind, "set_epoch") and hasattr(kind, "__getitem__"))
-    return duck or isinstance(value, Dataset)
+    return duck or issubclass(kind, Dataset)
+
+
+def is_dataset(value: object) -> bool:
+    kind: type = type(value)
+    return _is_dataset_type(kind) or isinstance(value, Dataset)
+
+
+def samplers_in(*roots: object) -> list[Any]:
+    """The samplers and those nested in them, inner ones first."""
+    return _nested(roots, is_sampler)
+
+
+def datasets_in(*roots: object) -> list[Any]:
+    """The datasets and those nested in them, inner ones first."""
+    return _nested(roots, is_dataset)
 
 
 def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool]) -> list[Any]:
@@ -109,3 +101,52 @@ def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool]) -> lis
         return id(value) in given or belongs(value)
 
     return list(find(roots, is_part, is_part, depth=32).values())
+
+
+@cache
+def may_hold_data(kind: type) -> bool:
+    """False for what leads away from the data, as a reference to the Trainer or the model would."""
+    ours = kind.__module__.startswith("lightning_data.") and not issubclass(kind, Dataset | Sampler)
+    foreign = any(str(base.__module__).partition(".")[0] in _NOT_DATA for base in kind.__mro__)
+    return not (ours or foreign or issubclass(kind, (*_GENERATORS, torch.Tensor, np.ndarray, io.IOBase)))
+
+
+def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:
+    """By path, the random generators at any reasonable depth. MONAI's transforms may hold theirs in their class."""
+    kinds: dict[type, None] = {}
+
+    def enter(value: object) -> bool:
+        kind: type = type(value)
+        if not may_hold_data(kind) or skip(value):
+            return False
+        kinds[kind] = None
+        return True
+
+    found = find(root, is_generator, enter, depth=24)
+    known = set(map(id, found.values()))
+    of_classes = {name: each for kind in kinds for name, each in _class_generators(kind).items()}
+    return found | {name: each for name, each in of_classes.items() if id(each) not in known}
+
+
+def _class_generators(kind: type) -> dict[str, Any]:
+    members = ((base, name, value) for base in kind.__mro__[:-1] for name, value in vars(base).items())
+    return {f"{base.__name__}.{name}": value for base, name, value in members if is_generator(value)}
+
+
+def direct_generators(parts: list[Any]) -> list[Any]:
+    """Only those that are attributes of these very objects."""
+    held = (value for part in parts for value in attributes(part).values())
+    return list({id(value): value for value in held if is_generator(value)}.values())
+
+
+def holds_iterator(stream: object) -> bool:
+    """Whether its passes may be windows on one iterator, so that each begins where the one before it ended."""
+
+    def is_running(value: object) -> bool:
+        return isinstance(value, Iterator) and not isinstance(value, Dataset | DataLoader | io.IOBase)
+
+    def enter(value: object) -> bool:
+        kind: type = type(value)
+        return may_hold_data(kind) and not isinstance(value, DataLoader)
+
+    return bool(find(stream, is_running, enter, depth=8))

@@ -10,7 +10,7 @@ from lightning_data.objects.fingerprint import tensor_bytes
 
 
 def to_text(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data, 1)).decode()
+    return base64.b64encode(zlib.compress(data)).decode()
 
 
 def from_text(text: str) -> bytes:

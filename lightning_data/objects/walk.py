@@ -20,8 +20,9 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 def attributes(value: object) -> dict[str, Any]:
     """An object's own attributes, those in slots too."""
-    own: dict[str, Any] = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
-    if not (slots := slots_of(type(value))):
+    kind: type = type(value)
+    own: dict[str, Any] = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
+    if not (slots := slots_of(kind)):
         return own
     found = dict(own)
     for slot in slots:

@@ -1,5 +1,6 @@
 """Orders that are a function of the position: constant memory, and any position in constant time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,8 +18,17 @@ _ROUNDS = 4
 _LOOKUP_BITS = 16  # a round with no more input bits than these is looked up, not computed
 
 
+class Order(ABC):
+    """A sequence of indices that can be read at any positions, without reading those before them."""
+
+    length: int
+
+    @abstractmethod
+    def at(self, positions: Indices) -> Indices: ...
+
+
 @dataclass(frozen=True)
-class Computed:
+class Computed(Order):
     """``length`` indices below ``size``: in sequence, or drawn with ``key`` as torch's RandomSampler would."""
 
     size: int

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data.order.computed import Computed
+from lightning_data.order.computed import Order
 from lightning_data.order.layout import BatchPlan, Layout, Tail
 from lightning_data.order.tails import last_steps, step_over
 
@@ -18,10 +18,10 @@ _CHUNK = 2**13  # indices computed at a time
 
 
 def deal(
-    order: Computed | Iterable[Any], layout: Layout, tail: Tail, start: int = 0, length: int | None = None
+    order: Order | Iterable[Any], layout: Layout, tail: Tail, start: int = 0, length: int | None = None
 ) -> Iterator[BatchPlan]:
     """This rank's steps, from entry ``start`` of the order on. Given a ``length``, a lone rank does not look ahead."""
-    if isinstance(order, Computed):
+    if isinstance(order, Order):
         return _deal_computed(order, layout, tail, start)
     return _deal_drawn(iter(order), layout, tail, start, length if layout.replicas == 1 else None)
 
@@ -32,18 +32,20 @@ def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
     if not rest:
         return full
     return full + (
-        tail is Tail.PAD or bool(full and layout.held_back(rest, tail)) or bool(range(rest)[layout.slice(layout.rank)])
+        tail is Tail.PAD
+        or bool(full and layout.held_back(rest, tail))
+        or bool(range(rest)[layout.slice(layout.rank, full=True)])
     )
 
 
-def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> Iterator[BatchPlan]:
+def _deal_computed(order: Order, layout: Layout, tail: Tail, start: int) -> Iterator[BatchPlan]:
     span, width = layout.span, layout.width
     stop = start + layout.usable(max(order.length - start, 0), tail)
     if stop == start:
         return
     last = start + (stop - start - 1) // span * span
     last = max(last - layout.held_back(stop - last, tail) * span, start)
-    mine = np.arange(*layout.slice(layout.rank).indices(span))
+    mine = np.arange(*layout.slice(layout.rank, full=True).indices(span))
     stride = span * max(_CHUNK // width, 1)
     for first in range(start, last, stride):
         starts = np.arange(first, min(first + stride, last), span)
@@ -58,7 +60,7 @@ def _deal_computed(order: Computed, layout: Layout, tail: Tail, start: int) -> I
 def _deal_drawn(
     entries: Iterator[Any], layout: Layout, tail: Tail, start: int, length: int | None
 ) -> Iterator[BatchPlan]:
-    span, mine = layout.span, layout.slice(layout.rank)
+    span, mine = layout.span, layout.slice(layout.rank, full=True)
     head = list(islice(entries, span if layout.blocks else layout.replicas))
     rest = islice(chain(head, entries), start, None)
     group = list(islice(rest, span))

@@ -39,13 +39,17 @@ class Layout:
     divisible: bool = False  # an entry is a batch sampler's batch, which can be cut
     drop_last: bool = False
     blocks: bool = False  # ranks take runs of `width` entries, the batches of one device, instead of every n-th
+    grouped: bool = False  # the same for full steps only: the sampler may have laid out its batches
 
     @property
     def span(self) -> int:
         return self.replicas * self.width
 
-    def slice(self, rank: int) -> slice:
-        return slice(rank * self.width, (rank + 1) * self.width) if self.blocks else slice(rank, None, self.replicas)
+    def slice(self, rank: int, full: bool = False) -> slice:
+        """A rank's entries of one step."""
+        if self.blocks or (self.grouped and full):
+            return slice(rank * self.width, (rank + 1) * self.width)
+        return slice(rank, None, self.replicas)
 
     def usable(self, entries: int, tail: Tail) -> int:
         """What `drop_last` leaves: whole steps where ranks must stay level, else the whole batches of one device."""

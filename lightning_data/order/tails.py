@@ -16,9 +16,10 @@ def last_steps(
     end = start + len(group)
     steps: list[BatchPlan] = []
     if tail is Tail.PAD:
-        own = group[layout.slice(layout.rank)]
+        mine = layout.slice(layout.rank, full=len(group) == layout.span)
+        own = group[mine]
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
-        part = (group + spare[:missing])[layout.slice(layout.rank)]
+        part = (group + spare[:missing])[mine]
         steps.append(layout.step(part, end, repeats=layout.samples(part[len(own) :])))
     elif start and len(group) > layout.span:
         # Ranks without an entry of the last step keep one back from the step before.

@@ -1,11 +1,14 @@
-"""Reads and writes the random generators that samplers and streams hold as attributes."""
+"""Reads and writes the random generators that users' objects hold."""
 
 import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.text import tensor_from_text, to_text
 from lightning_data.randomness.global_rng import plain
 
@@ -40,6 +43,10 @@ def encode(generator: Any) -> Any:
     return [state[0], list(state[1]), state[2]] if isinstance(state, tuple) else plain(state)
 
 
+def digest(generator: Any) -> int:
+    return fingerprint(get_state(generator))
+
+
 def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
@@ -49,24 +56,58 @@ def reseed(generator: Any, seed: int) -> None:
         generator.seed(seed % 2**32)
 
 
-class BorrowedGenerators:
-    """A scope in which the user's generators run on states of ours. Outside it they are as the user left them."""
+def next_seed(generator: torch.Generator, move: bool = False) -> int:
+    """What the generator would draw next."""
+    source = generator if move else torch.Generator(generator.device).set_state(generator.get_state())
+    return int(torch.randint(2**62, (), generator=source, device=source.device))
 
-    def __init__(self, generators: list[Any], states: list[Any] | None, seeds: list[int]) -> None:
-        """Starts from ``states``, or else from ``seeds``. The last seed also serves generators beyond them."""
-        self._generators = generators
-        self._states = states if states is not None and len(states) == len(generators) else None
-        self._seeds = seeds
+
+def encode_all(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """By path and kind, so that a state never goes into a generator of another kind."""
+    return {key_of(path, generator): encode(generator) for path, generator in generators.items()}
+
+
+def restore_all(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for path, generator in generators.items():
+        if (state := states.get(key_of(path, generator))) is not None:
+            set_state(generator, state)
+
+
+def key_of(path: str, generator: Any) -> str:
+    return f"{path}:{type(getattr(generator, 'bit_generator', generator)).__name__}"
+
+
+@contextmanager
+def seeded(generators: Sequence[Any], seeds: Sequence[int]) -> Iterator[None]:
+    """Puts them back afterwards."""
+    before = list(map(get_state, generators))
+    for generator, seed in zip(generators, seeds, strict=True):
+        reseed(generator, seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            set_state(generator, state)
+
+
+class BorrowedGenerators:
+    """A scope in which users' generators run on states of ours. Outside it they are as the user left them."""
+
+    def __init__(self, generators: Sequence[Any], states: Sequence[Any] | None, seeds: Sequence[int]) -> None:
+        """Starts from ``states``, or else from ``seeds``."""
+        self._generators, self.states = generators, states
+        if states is None or len(states) != len(generators):
+            with seeded(generators, seeds):
+                self.states = list(map(get_state, generators))
 
     def __enter__(self) -> None:
-        self._outer = [get_state(generator) for generator in self._generators]
-        for number, generator in enumerate(self._generators):
-            if self._states is None:
-                reseed(generator, self._seeds[number] if number < len(self._seeds) else self._seeds[-1] + number)
-            else:
-                set_state(generator, self._states[number])
+        self._outer = self._swap(self.states or ())
 
     def __exit__(self, *_: object) -> None:
-        self._states = [get_state(generator) for generator in self._generators]
-        for generator, state in zip(self._generators, self._outer, strict=True):
+        self.states = self._swap(self._outer)
+
+    def _swap(self, states: Sequence[Any]) -> list[Any]:
+        before = list(map(get_state, self._generators))
+        for generator, state in zip(self._generators, states, strict=True):
             set_state(generator, state)
+        return before

@@ -1,6 +1,6 @@
 """The interface through which ranks agree, and its form for a rank that is alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -44,9 +44,10 @@ class Ranks:
         """Whether all ranks call with this key in time. Any subset may call, and all get the same answer."""
         return True
 
-    def traffic(self) -> int | None:
-        """A local count that changes whenever user code communicates, or None if that cannot be seen."""
-        return 0
+    @contextmanager
+    def watching_collectives(self, listener: Callable[[int | None], None]) -> Iterator[bool]:
+        """Local. Tells the listener before user code communicates. Yields whether that can be seen."""
+        yield False
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from lightning_data.ranks.alarm import Alarm, poll
 from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.collectives import Listener, watching_collectives
 from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
 
 T = TypeVar("T")
@@ -93,13 +94,10 @@ class DistributedRanks(Ranks):
             poll(lambda: self._store.check([verdict]), patience)
         return self._store.compare_set(verdict, "", "yes" if everyone else "no") == b"yes"
 
-    def traffic(self) -> int | None:
-        # Neither the list of groups nor their count of collectives is public.
-        groups = [group for group in distributed_c10d._world.pg_map if group is not self._group]
-        try:
-            return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
-        except RuntimeError:  # this backend does not count
-            return None
+    @contextmanager
+    def watching_collectives(self, listener: Listener) -> Iterator[bool]:
+        with watching_collectives(listener, ignored=self._group):
+            yield True
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:

@@ -55,9 +55,6 @@ class StrategyRanks(Ranks):
             return list(self.gather(value))
         return [value if rank == self.rank else None for rank in range(self.size)]
 
-    def traffic(self) -> None:
-        return None
-
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
         try:

@@ -24,12 +24,25 @@ if hasattr(os, "register_at_fork"):
 
 
 class WorkerDiedError(RuntimeError):
+    cure = (
+        "After SIGKILL, look for a lack of memory. To see a crash in this process, load these samples with"
+        " `num_workers=0`."
+    )
+
     def __init__(self, exit_codes: dict[int, int | None]) -> None:
         self.workers = list(exit_codes)
         ends = [f"worker {worker} {_ending(code)}" for worker, code in exit_codes.items()]
         super().__init__(
             ", ".join(ends) or "a batch could not be read from its worker (try `DataOptions(fast_paths=False)`)"
         )
+
+
+class WorkerTimeoutError(WorkerDiedError):
+    cure = "Look for stalled storage or a lock in the dataset, or raise the loader's `timeout`."
+
+    def __init__(self, worker: int, timeout: float) -> None:
+        RuntimeError.__init__(self, f"worker {worker} timed out after {timeout} seconds")
+        self.workers = [worker]
 
 
 def _ending(code: int | None) -> str:
@@ -65,6 +78,8 @@ class Pool(_MultiProcessingDataLoaderIter):
         deadline = time.monotonic() + timeout  # the loader's own, if it has one
         while not (result := self._look(min(timeout, _LOOK_EVERY)))[0] and time.monotonic() < deadline:
             pass
+        if not result[0] and self._timeout:
+            raise WorkerTimeoutError(self._task_info.get(self._rcvd_idx, (0,))[0], self._timeout)
         return result
 
     def _look(self, timeout: float) -> Any:

@@ -12,9 +12,9 @@ import torch.multiprocessing
 
 # Only these, and only if in use. Another module may make a generator on import, which all workers would then share.
 _PRELOADED = (
-    "lightning_data.workers.jobs",
-    "lightning_data.integration.for_pytorch_lightning",
-    "lightning_data.integration.for_lightning",
+    "lightning_data.workers.worker",
+    "lightning_data.trainer.for_pytorch_lightning",
+    "lightning_data.trainer.for_lightning",
     "torchvision",
     "scipy.stats",
     "pandas",

@@ -1,56 +1,69 @@
 """The iterator over a stream. After a worker's death it reads the stream again, up to where it was."""
 
-import ctypes
-import multiprocessing
-from typing import Any
+from collections.abc import Iterator
+from itertools import count
 
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.workers.batches import Batches
-from lightning_data.workers.errors import Failure
-from lightning_data.workers.jobs import Dropped, StreamJob
-from lightning_data.workers.pool import WorkerDiedError
+from lightning_data.workers.config import Delivery, FetchRequest, StreamState, WorkerState
+from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, Fetcher, FetcherParts, StreamFetcher
+from lightning_data.workers.loader_iter import RankLoaderIter
+from lightning_data.workers.open_files import Offsets
+from lightning_data.workers.pool import WorkerDiedError, WorkerTimeoutError
 
 
-class StreamBatches(Batches):
-    _current: Any = None
+class StreamLoaderIter(RankLoaderIter):
+    """Asks the workers in turn and passes over those that have ended, which gives the order of torch's iterator."""
+
     _first: int | None = None
     _behind = 0  # batches that new workers must read again
 
-    def _begin(self) -> None:
-        self._first, self._behind = None, 0
-        if self._persistent:
-            if self._current is None:
-                self._current = multiprocessing.RawArray(ctypes.c_int64, 2)
-            self._current[:] = self._plan.epoch, self._plan.pass_seed
+    def _new_requests(self) -> Iterator[FetchRequest]:
+        readers, start = self._parts.num_workers or 1, self._pass.settings.start
+        self._states = list(start.workers) if start else [WorkerState()] * readers
+        self._reading, self._behind = set(range(readers)), self._num_yielded
+        return (FetchRequest(None, 0, number) for number in count())
 
-    def _job(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        loader = self._parts
-        self._behind = self._num_yielded
-        return StreamJob(**fields, batch_size=loader.batch_size, drop_last=loader.drop_last, current=self._current), {}
+    def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
+        size, drops = self._parts.batch_size, self._parts.drop_last
+        return StreamFetcher(*parts, batch_size=size, drop_last=drops, persistent=self._persistent)
 
-    def _read(self) -> tuple[Any, int]:
-        result = next(self._inner)
-        if isinstance(result, Failure):
-            result.reraise()
-        samples, batch = result
-        if isinstance(batch, Dropped):
-            self._plan.dropped += samples
-            return self._read()
-        return batch, samples
+    def _inherited_files(self) -> Offsets:
+        """Workers may split a stream by sharing an offset. Under `shard`, each must read all of it."""
+        return super()._inherited_files() if self._config.wrap_init else []
 
-    def _take(self) -> tuple[Any, int]:
+    def _read(self) -> Delivery:
+        while self._reading:
+            request, (samples, batch, saved) = self._answer()
+            worker = request.number % len(self._states)
+            if samples == ENDED:
+                self._reading.discard(worker)
+            elif samples != PASSED:
+                state = self._states[worker]
+                self._states[worker] = WorkerState(saved) if saved else WorkerState(state.saved, state.behind + 1)
+                if not isinstance(batch, Dropped):
+                    return Delivery(batch, samples, StreamState(tuple(self._states), (worker + 1) % len(self._states)))
+                self._pass.dropped += samples * (not self._behind)
+        if not self._persistent and self._parts.num_workers:
+            self._inner._shutdown_workers()
+        raise StopIteration
+
+    def _take(self) -> Delivery:
         while self._behind:
-            batch, _ = self._read()
-            if self._behind == self._num_yielded and fingerprint(batch) != self._first:
+            batch = self._read().batch
+            if self._behind == self._num_yielded and fingerprint(batch, sampled=True) != self._first:
                 raise RuntimeError(
-                    f"A worker of {self._plan.name} died, and the stream gives other data when it is read again, so"
+                    f"A worker of {self._config.name} died, and the stream gives other data when it is read again, so"
                     " the lost batches cannot be found. Resume from a checkpoint."
                 )
             self._behind -= 1
-        result = self._read()
-        if self._first is None and self._parts.num_workers:
-            self._first = fingerprint(result[0])
-        return result
+        delivery = self._read()
+        if not self._num_yielded and self._parts.num_workers:
+            self._first = fingerprint(delivery.batch, sampled=True)
+        return delivery
 
-    def _culprit(self, death: WorkerDiedError) -> tuple[int, str]:
-        return self._num_yielded, f" before batch {self._num_yielded} of the stream"
+    def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
+        where = f" before batch {self._num_yielded} of the stream"
+        if isinstance(death, WorkerTimeoutError):  # as in torch: reading it all again would only take longer
+            raise RuntimeError(f"In {self._config.name}, {death}{where}. {death.cure}") from death
+        self._begin_requests()
+        return self._num_yielded, where

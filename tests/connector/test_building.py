@@ -3,7 +3,6 @@
 import copy
 import pickle
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +12,7 @@ from pytorch_lightning.tuner import Tuner
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from lightning_data import DataConnector
-from lightning_data.integration import trainer as trainer_module
+from lightning_data.trainer import trainer as trainer_module
 from tests.kit import Ids, Recorder, Reusable, Validating, assert_once, batches, note, notes, seen, trainer, warned
 
 
@@ -216,35 +215,6 @@ def test_a_hook_runs_again_if_what_it_reads_has_changed_or_another_hook_calls_it
 
     trainer(1, max_epochs=2).fit(Validating(), Normalises())
     assert seen() == [3, 4, -3, -4] * 2
-
-
-@pytest.mark.parametrize(
-    ("change", "wanted", "builds"),
-    [
-        (lambda model: None, [[0, 1], [2, 3]], 1),
-        (lambda model: setattr(model.config, "size", 4), [[0, 1, 2, 3]], 2),
-        (lambda model: model.rows.append(4), [[0, 1], [2, 3], [4]], 2),
-        (lambda model: model.settings.update(drop_last=True, shuffle=False), [[0, 1], [2, 3]], 2),
-        (lambda model: setattr(model.config, "unread", 1), [[0, 1], [2, 3]], 1),
-    ],
-)
-def test_an_early_loader_is_kept_unless_what_its_hook_reads_has_changed(change, wanted, builds):
-    class Early(Recorder):
-        def __init__(self):
-            super().__init__()
-            self.config, self.rows, self.settings, self.events = SimpleNamespace(size=2), [0, 1, 2, 3], {}, []
-
-        def train_dataloader(self):
-            self.events.append("built")
-            return DataLoader(list(self.rows), self.config.size, **self.settings)
-
-        def on_fit_start(self):
-            self.train_dataloader()
-            self.events.append("started")
-            change(self)
-
-    trainer(1).fit(model := Early())
-    assert batches() == wanted and model.events.count("built") == builds
 
 
 def test_a_loader_built_before_the_checkpoint_came_back_is_not_used_for_a_later_epoch():

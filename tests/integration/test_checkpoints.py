@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_data import shard
-from lightning_data.integration import checkpoints
+from lightning_data.trainer import saving
 from tests.integration.test_resume import Counts, Joins
 from tests.kit import Augmented, Ids, Recorder, Shuffled, assert_once, batches, notes, save_every, seen, trainer, warned
 
@@ -44,7 +44,7 @@ def test_the_state_is_small_plain_data_under_one_key_and_stock_opens_it():
     ours, stock = (torch.load(f"{folder}/2.ckpt", weights_only=True) for folder in ("ckpt", "stock"))
     state = ours["loops"].pop("lightning_data")
     assert ours.keys() == stock.keys() and ours["loops"] == stock["loops"]
-    assert state["version"] == 1 and len(json.dumps(state)) < 30_000
+    assert state["version"] == 2 and len(json.dumps(state)) < 30_000
     trainer(kind=pl.Trainer).fit(Recorder(), loader(), ckpt_path="ckpt/2.ckpt")
     assert len(batches(rank=0)) == 2
 
@@ -68,7 +68,7 @@ def test_a_loaders_own_state_passes_between_stock_and_us():
 @pytest.mark.parametrize(
     ("damage", "told"),
     [
-        (lambda state: {**state, "version": 2}, "version 2.*Upgrade"),
+        (lambda state: {**state, "version": 3}, "version 3.*Upgrade"),
         (lambda state: {**state, "batch": 1}, "damaged"),
         (lambda state: {**state, "ranks": []}, "damaged"),
         (lambda state: {"version": 1}, "damaged"),
@@ -107,7 +107,7 @@ def test_a_checkpoint_on_an_interruption_keeps_the_position_and_says_what_it_los
 
 
 def test_one_rank_alone_can_save(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_PATIENCE", 0.2)
+    monkeypatch.setattr(saving, "_PATIENCE", 0.2)
 
     class SavesAlone(Recorder):
         def on_train_batch_end(self, *_):

@@ -121,7 +121,8 @@ def test_a_quiet_step_sees_each_sample_once(make):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_step_that_communicates_gets_equal_shapes_and_one_warning(name):
     assert_as_on_one_device(Gathers, LOADERS[name], 3)
-    assert len({tuple(map(len, batches(rank=rank))) for rank in range(3)}) == 1
+    whole = name == "batch sampler"  # its first batches are not cut before the step is known to communicate
+    assert len({tuple(map(len, batches(rank=rank)[whole:])) for rank in range(3)}) == 1
     assert len(warned("replay")) == 1
 
 

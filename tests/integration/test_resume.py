@@ -279,7 +279,7 @@ def test_an_epoch_end_hook_that_needs_outputs_survives_a_last_batch_checkpoint()
 
     trainer(1, callbacks=[save_every(2)]).fit(Stacks("first"), DataLoader(Ids(2)))
     trainer(1, max_epochs=2).fit(Stacks(), DataLoader(Ids(2)), ckpt_path="ckpt/2.ckpt")
-    assert seen(epoch=1) == [0, 1] and warned("cut short")
+    assert seen(epoch=1) == [0, 1] and warned("`on_train_epoch_end` is skipped")
 
 
 def test_after_sigkill_of_one_rank():
@@ -291,6 +291,7 @@ def test_after_sigkill_of_one_rank():
     pl.seed_everything(0)
     whole, rest = Noisy("whole"), Noisy("rest")
     trainer(max_epochs=2).fit(whole, shuffled())
+    pl.seed_everything(0)
     with pytest.raises(Exception, match=r"SIGKILL|Connection"):
         trainer(max_epochs=2, callbacks=[save_every(1)]).fit(Dies("first"), shuffled())
     trainer(max_epochs=2).fit(rest, shuffled(), ckpt_path="ckpt/4.ckpt")
@@ -343,7 +344,7 @@ def test_a_loaders_own_state_spares_the_reads():
     path = first_steps(Counts(10), ranks=1, steps=8)
     os.remove("read.jsonl")
     trainer(1).fit(Recorder(), Counts(10), ckpt_path=path)
-    assert len(notes("read")) == len(batches()) == 2
+    assert len(batches()) == 2 and len(notes("read")) == 3  # one more, to check the state
 
 
 @pytest.mark.parametrize(
@@ -353,10 +354,9 @@ def test_a_loaders_own_state_spares_the_reads():
         (shuffled(40), DataLoader(Ids(40), 2), 2, "sampler was RandomSampler and is now SequentialSampler"),
         (shuffled(40), [shuffled(40)] * 2, 2, "loaders was 1 and is now 2"),
         (DataLoader(Subset(Ids(99), range(40))), DataLoader(Subset(Ids(99), range(1, 41))), 2, "subset indices"),
-        (DataLoader(Ids(40), sampler=range(40)), DataLoader(Ids(40), sampler=range(39, -1, -1)), 2, "began with"),
-        (DataLoader(shard(Stream(40))), DataLoader(shard(Stream(40))), 3, "ranks was 2 and is now 3"),
+        (DataLoader(Stream(40)), DataLoader(Stream(40)), 3, "ranks was 2 and is now 3"),
     ],
-    ids=["length", "sampler", "loaders", "subset", "order", "stream"],
+    ids=["length", "sampler", "loaders", "subset", "stream"],
 )
 def test_changed_data_is_refused_with_a_way_on(before, after, ranks, told):
     path = first_steps(before)
@@ -375,11 +375,10 @@ def test_fine_tuning_from_a_finished_epoch_on_new_data(path):
     assert_once(seen(), range(100, 108))
 
 
-def test_augmentation_from_a_generator_of_its_own_is_reported():
-    data = Ids(8)
-    data.transforms = [HoldsGenerator()]
-    trainer(1).fit(Recorder(), DataLoader(data), ckpt_path=first_steps(DataLoader(data), ranks=1))
-    assert len(warned("`HoldsGenerator` in train_dataloader holds a random generator")) == 1
+def test_a_sampler_with_another_order_goes_on_at_the_same_position_with_a_warning():
+    path = first_steps(DataLoader(Ids(8), sampler=range(8)), ranks=1)
+    trainer(1).fit(Recorder(), DataLoader(Ids(8), sampler=range(7, -1, -1)), ckpt_path=path)
+    assert seen() == [4, 3, 2, 1, 0] and len(warned("gives another order than before the checkpoint")) == 1
 
 
 def test_a_stream_that_reads_differently_is_reported():

@@ -106,7 +106,7 @@ def test_a_logged_training_metric_covers_the_whole_epoch(metric, ranks):
     assert [len({record["value"] for record in notes("ends", epoch=epoch)}) for epoch in (0, 1)] == [1, 1]
 
 
-def test_a_plateau_scheduler_on_a_metric_that_is_not_stored_survives_a_last_batch_checkpoint():
+def test_a_plateau_scheduler_on_a_metric_with_a_list_survives_a_last_batch_checkpoint():
     class Listing(torchmetrics.CatMetric):
         def compute(self):
             return super().compute().mean()
@@ -127,7 +127,7 @@ def test_a_plateau_scheduler_on_a_metric_that_is_not_stored_survives_a_last_batc
 
     trainer(1, callbacks=[save_every(2)]).fit(Plateau("first"), shuffled(4))
     trainer(1, max_epochs=2).fit(Plateau(), shuffled(4), ckpt_path="ckpt/2.ckpt")
-    assert len(batches()) == 2 and warned("update_lr_schedulers` was cut short")
+    assert len(batches()) == 2 and not warned("resum") and not warned("skipped")
 
 
 class From(IterableDataset):
@@ -164,7 +164,7 @@ def test_a_position_that_a_datamodule_restores_is_not_skipped_to_again(make):
 
     trainer(1, max_epochs=2, callbacks=[save_every(1)]).fit(Recorder("whole"), Remembers())
     trainer(1, max_epochs=2).fit(Recorder(), Remembers(), ckpt_path="ckpt/1.ckpt")
-    assert batches() == batches("whole")[1:] and len(warned("Your own code seems")) == 1
+    assert batches() == batches("whole")[1:] and not warned("samples")
 
 
 def test_a_run_whose_epoch_the_user_sets_back_starts_over():
@@ -214,7 +214,7 @@ def test_metrics_that_are_wrapped_or_read_only_at_the_epochs_end_count_each_batc
     class Measures(Noisy):
         def __init__(self, tag):
             super().__init__(tag)
-            self.total, self.validated = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+            self.total = torchmetrics.SumMetric()
             self.running = torchmetrics.wrappers.Running(torchmetrics.MeanMetric(), 3)
             self.root = torchmetrics.SumMetric() ** 0.5
 
@@ -224,17 +224,14 @@ def test_metrics_that_are_wrapped_or_read_only_at_the_epochs_end_count_each_batc
             self.log_dict({"running": self.running, "root": self.root}, on_step=False, on_epoch=True)
             return super().training_step(batch, batch_idx)
 
-        def validation_step(self, batch, batch_idx):
-            self.validated.update(batch.float())
-
         def on_train_epoch_end(self):
             logged = [self.trainer.callback_metrics[name] for name in ("running", "root")]
-            note("ends", values=[float(each) for each in (self.total.compute(), self.validated.compute(), *logged)])
+            note("ends", values=[float(each) for each in (self.total.compute(), *logged)])
 
     hooks = "on_train_batch_start", "on_train_batch_end", "on_validation_batch_end", "on_validation_end"
     assert_resumes_anywhere(lambda: (DataLoader(Ids(9), 2), DataLoader(Ids(4), 2)), 1, hooks, Measures, max_epochs=1)
     ends = [record["values"] for record in notes("ends")]
-    assert len(ends) == 14 and all(values == pytest.approx([36, 6, 6, 6]) for values in ends)
+    assert len(ends) == 14 and all(values == pytest.approx([36, 6, 6]) for values in ends)
 
 
 @pytest.mark.parametrize("where", ["dataset", "sampler"])

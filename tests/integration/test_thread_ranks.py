@@ -161,6 +161,7 @@ def test_loading_leaves_the_global_generators_as_they_were(monkeypatch, dataset)
         return SlowWrapper(loader, 0.02 * (1 + self.rank))
 
     monkeypatch.setattr(ThreadStrategy, "process_dataloader", wrap)
+    monkeypatch.setattr("lightning_data.trainer.trainer.move_on", lambda: None)  # the call's own draw, at its end
     before = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
     results(lambda trainer: trainer.fit(Recorder(), DataLoader(dataset(), 2)), max_epochs=2)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import lightning_data.lightning
 from lightning_data import CombinedLoader, DataOptions, Trainer
-from lightning_data.integration.arguments import TrainerArguments
+from lightning_data.trainer.arguments import TrainerArguments
 from tests.kit import QUIET, Ids, Recorder, assert_once, note, notes, seen, trainer
 
 

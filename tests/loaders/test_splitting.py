@@ -126,10 +126,10 @@ def test_the_order_follows_the_latest_seed():
     assert order("a", 1, ranks=1) == order("b", 1, ranks=2) != order("c", 2, ranks=1)
 
 
-def test_a_held_generator_gives_its_own_first_order_and_is_left_as_it_was():
-    sampler = HoldsGenerator()
-    trainer(1).fit(Recorder(), DataLoader(Ids(24), 4, sampler=sampler))
-    assert seen() == list(HoldsGenerator()) == list(sampler)
+def test_a_held_generator_gives_the_orders_that_it_does_in_torch():
+    sampler, twin = HoldsGenerator(), HoldsGenerator()
+    trainer(1, max_epochs=2).fit(Recorder(), DataLoader(Ids(24), 4, sampler=sampler))
+    assert seen() + list(sampler) == [*twin, *twin, *twin]
 
 
 def test_a_plain_batch_sampler_keeps_its_indices_and_size():
@@ -233,13 +233,6 @@ def test_predicting_again_gives_new_augmentation():
     first, second = predict(), predict()
     torch.manual_seed(0)
     assert predict() == first != second
-
-
-def test_a_second_fit_on_the_same_seed_says_that_it_repeats_the_draws():
-    trainer(1).fit(Recorder(), DataLoader(Ids(2)))
-    torch.rand(1)
-    with pytest.warns(UserWarning, match="shuffle and augment in the same way"):
-        trainer(1).fit(Recorder(), DataLoader(Ids(2)))
 
 
 def test_validation_has_the_same_augmentation_in_every_epoch():

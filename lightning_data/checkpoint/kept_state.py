@@ -1,0 +1,73 @@
+"""``on_train_epoch_start`` runs again on a resume inside its epoch. The checkpoint holds some of its effects."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_data.checkpoint.buffers import find_buffers
+from lightning_data.objects.fingerprint import fingerprint
+
+
+@contextmanager
+def checkpointed_state_kept(
+    module: torch.nn.Module, optimizers: Any, schedulers: Any, callbacks: Sequence[Any], tensors: bool
+) -> Iterator[None]:
+    """``optimizers`` and ``schedulers`` give the current lists, as the hook may make new ones."""
+    copies = _copies(_tensors(module)) if tensors else {}
+    kept = [_KeptOptimizer(optimizer, with_state=tensors) for optimizer in optimizers()]
+    scheduler_states, callback_states = list(map(_kept, schedulers())), list(map(_kept, callbacks))
+    yield
+    _put_back(_tensors(module), copies)
+    for each, optimizer in zip(kept, optimizers(), strict=False):
+        each.restore(optimizer)
+    holders = *zip(schedulers(), scheduler_states, strict=False), *zip(callbacks, callback_states, strict=True)
+    for holder, (kind, state) in holders:
+        if kind is type(holder) and fingerprint(state) != fingerprint(holder.state_dict()):
+            holder.load_state_dict(state)
+
+
+def _kept(holder: Any) -> tuple[Any, Any]:
+    return type(holder), copy.deepcopy(holder.state_dict())
+
+
+class _KeptOptimizer:
+    def __init__(self, optimizer: Any, with_state: bool) -> None:
+        state = getattr(optimizer, "state", {}) if with_state else {}
+        self._entries = {key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)}
+        self._copies = {key: _copies(entry) for key, entry in self._entries.items()}
+        self._settings = [
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            for group in optimizer.param_groups
+        ]
+
+    def restore(self, optimizer: Any) -> None:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for key, entry in self._entries.items():
+            if id(key) in held or not torch.is_tensor(key):
+                optimizer.state[key] = entry
+                _put_back(entry, self._copies[key])
+        for group, setting in zip(optimizer.param_groups, self._settings, strict=False):
+            group.update(setting)
+
+
+def _tensors(module: Any) -> dict[str, Any]:
+    return {**dict(module.named_parameters()), **{name: holder[key] for name, holder, key in find_buffers(module)}}
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_meta
+
+
+def _copies(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """On the CPU, where the checkpoint that they came from has just been."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items() if _is_plain(tensor)}
+
+
+def _put_back(tensors: dict[str, Any], copies: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if name in copies and _is_plain(tensor) and tensor.shape == copies[name].shape:
+            if not torch.equal(tensor.detach().cpu(), copies[name]):
+                tensor.detach().copy_(copies[name])

@@ -1,0 +1,139 @@
+"""A position as plain data, and back."""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_data.checkpoint.format import PositionRecord
+from lightning_data.loaders.position import Bookmark, PassEnd, PastEpochs, Position, StreamPosition
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.streams.loader import StreamLoader
+from lightning_data.objects.parts import datasets_in, direct_generators
+from lightning_data.objects.text import from_text, to_text
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import RngState
+from lightning_data.workers.config import StreamState, WorkerState
+from lightning_data.workers.stream_states import SavedState
+
+_NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.int64(0).__reduce__()[0],
+    *(getattr(np.dtypes, name) for name in np.dtypes.__all__),
+]
+
+
+class _NotPlainError(Exception):
+    """A dataset's state holds objects that a checkpoint could not be loaded with under ``weights_only=True``."""
+
+
+def encode(position: Position, loader: PreparedLoader) -> PositionRecord:
+    stream, end = position.stream, position.previous
+    previous: dict[str, Any] | None = None
+    if end is not None:
+        previous = {"finished": end.finished, "head": end.head, "drifts": end.drifts, "state": None, "bookmark": None}
+        try:
+            previous.update(state=_saved(end.state, loader), bookmark=_bookmark(end.bookmark, loader))
+        except _NotPlainError:
+            previous["drifts"] = not end.finished
+    try:
+        bookmark = _bookmark(stream.bookmark, loader)
+    except _NotPlainError:
+        bookmark = None
+    return PositionRecord(
+        cycle=position.cycle,
+        batches=position.batches,
+        entries=position.entries,
+        head=position.head,
+        past=[list(run) for run in position.past],
+        previous=previous,
+        stream={
+            "generators": dict(stream.generators),
+            "bookmark": bookmark,
+            "skipped": list(stream.skipped),
+            "first_item": stream.first_item,
+        },
+    )
+
+
+def _bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[str, Any] | None:
+    if bookmark is None:
+        return None
+    workers = [[_saved(worker.saved, loader), worker.behind] for worker in bookmark.state.workers]
+    return {
+        "batches": bookmark.batches,
+        "workers": workers,
+        "turn": bookmark.state.turn,
+        "digests": [*bookmark.digests],
+    }
+
+
+def _saved(data: bytes | None, loader: PreparedLoader) -> dict[str, Any] | None:
+    """A loader's state is stored as it is, as Lightning does. A dataset's must not make the file harder to load."""
+    if data is None:
+        return None
+    saved = SavedState.loads(data)
+    rest = {"random": saved.random and saved.random.encode(), "generators": saved.generators, "ended": saved.ended}
+    if loader.keeps_own_state:
+        return {"own_state": saved.state, **rest}
+    try:
+        torch.save(saved.state, file := io.BytesIO())
+        _load_plain(file.getvalue())
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise _NotPlainError from error
+    return {"state": to_text(file.getvalue()), **rest}
+
+
+def _load_plain(data: bytes) -> Any:
+    allowed = torch.serialization.get_safe_globals()  # leaving the block would take the user's own away too
+    with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
+        return torch.load(io.BytesIO(data), weights_only=True)
+
+
+def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Position:
+    stream, end, previous = record["stream"], record["previous"], None
+    if end is not None:
+        bookmark = _read_bookmark(end["bookmark"])
+        previous = PassEnd(_read_saved(end["state"]), end["finished"], end["head"], bookmark, end["drifts"])
+    held = _by_path(stream["generators"], loader) if isinstance(stream["generators"], list) else stream["generators"]
+    return Position(
+        epoch,
+        record["cycle"],
+        record["batches"],
+        record["entries"],
+        record["head"],
+        past=tuple(PastEpochs(*run) for run in record["past"]),
+        previous=previous,
+        stream=StreamPosition(
+            held or {}, _read_bookmark(stream["bookmark"]), tuple(stream["skipped"]), stream["first_item"]
+        ),
+    )
+
+
+def _read_bookmark(stored: dict[str, Any] | None) -> Bookmark | None:
+    if stored is None:
+        return None
+    workers = tuple(WorkerState(_read_saved(saved), behind) for saved, behind in stored["workers"])
+    return Bookmark(stored["batches"], StreamState(workers, stored["turn"]), tuple(stored["digests"]))
+
+
+def _read_saved(stored: dict[str, Any] | None) -> bytes | None:
+    if stored is None:
+        return None
+    state = stored["own_state"] if "own_state" in stored else _load_plain(from_text(stored["state"]))
+    random = stored["random"] and RngState.decode(stored["random"])
+    return SavedState(state, random, stored["generators"], stored["ended"]).dumps()
+
+
+def _by_path(states: list[Any], loader: PreparedLoader) -> dict[str, Any]:
+    """Format version 1 lists the states of the generators that are attributes of a stream's parts."""
+    if not isinstance(loader, StreamLoader):
+        return {}
+    held = direct_generators(datasets_in(loader.dataset, loader.loader if loader.copy is None else None))
+    by_id = dict(zip(map(id, held), states, strict=True)) if len(held) == len(states) else {}
+    found = loader.stream_generators().items()
+    return {generators.key_of(path, each): by_id[id(each)] for path, each in found if id(each) in by_id}

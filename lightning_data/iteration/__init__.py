@@ -1,0 +1,1 @@
+"""Iterators around other iterators: limits, look-ahead, agreement, combining and exact evaluation."""

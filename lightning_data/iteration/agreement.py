@@ -1,0 +1,41 @@
+"""Keeps ranks in step where their passes may differ."""
+
+from lightning_data.loaders.batch import Batch, BatchIterator, EmptyLoaderError, Wrapper
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.ranks.base import Ranks
+
+_COMPARE_EVERY = 32  # batches, and more often before that
+
+
+def is_time_to_compare(batches: int) -> bool:
+    return batches > 1 and (batches % _COMPARE_EVERY == 0 or batches & (batches - 1) == 0)
+
+
+class EndTogether(Wrapper):
+    """Ends on all ranks with the first that runs out. It costs one small agreement for each batch."""
+
+    def __init__(self, inner: BatchIterator, loader: PreparedLoader, ranks: Ranks, at_start: bool) -> None:
+        super().__init__(inner)
+        self._loader, self._ranks, self._at_start, self._over = loader, ranks, at_start, False
+
+    def __next__(self) -> Batch:
+        if self._over:
+            raise StopIteration
+        batch = next(self.inner, None)
+        own = [self._ranks.rank, 0, 0] if batch is None else [-1, 1, batch.last]
+        lacking, having, last = self._ranks.all_reduce_max(own)
+        if having and lacking >= 0 and self._at_start:
+            raise EmptyLoaderError(
+                f"Rank {lacking} has no data at all in {self._loader.name}, while other ranks have. Give every rank at"
+                " least one batch: use more shards or fewer devices, or split the whole stream with `shard(...)`."
+            )
+        self._at_start, self._over = False, lacking >= 0 or bool(last)
+        if having and (self._over or (batch is not None and is_time_to_compare(batch.position.batches))):
+            self._loader.compare_ranks(self._ranks)
+        if batch is not None and self._over and not batch.last:
+            self.inner.drop_rest(read_on=True)
+        if batch is not None and lacking < 0:
+            return batch._replace(last=self._over)
+        if batch is not None and not batch.position.cycle:
+            self._loader.context.stats.dropped += batch.samples
+        raise StopIteration

@@ -1,0 +1,126 @@
+"""One epoch over several loaders in step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lightning_data.iteration.group import deciding
+from lightning_data.iteration.members import Opener
+from lightning_data.iteration.modes import Mode
+from lightning_data.loaders.batch import Batch, EmptyLoaderError
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.order.layout import BatchPlan
+
+
+class StepBatch(NamedTuple):
+    """What the loop gets for one step."""
+
+    data: list[Any]  # one batch of each loader
+    number: int
+    last: bool
+    positions: Sequence[Position] = ()  # after it; after the last, where the next passes start
+    samples: int = 0  # of the first loader
+    plan: BatchPlan | None = None  # likewise, if known
+    place: int = 0  # orders the steps of all ranks; the same for the pieces of a step that was cut
+    loader: int = 0  # which one, where they take turns
+    replay: bool = False  # it keeps this rank level with the others, and must not count
+
+
+def count(loader: PreparedLoader, batch: Batch) -> None:
+    stats = loader.context.stats
+    stats.batches += 1
+    stats.samples += batch.samples
+    stats.repeated += batch.samples if batch.position.cycle else batch.repeats
+
+
+class CombinedIterator(Iterator[StepBatch]):
+    """Begins with step ``number``, and ends before step ``limit`` at the latest."""
+
+    def __init__(
+        self,
+        loaders: Sequence[PreparedLoader],
+        positions: Sequence[Position],
+        mode: Mode,
+        opener: Opener,
+        limit: float = math.inf,
+        number: int = 0,
+    ) -> None:
+        self._loaders, self._mode, self._open, self._limit, self.number = loaders, mode, opener, limit, number
+        self._positions, self._deciding = list(positions), deciding(loaders)
+        self._members = [
+            opener(loader, at, self._limit - self.number) for loader, at in zip(loaders, positions, strict=True)
+        ]
+        self._spent = [False] * len(loaders)  # the member's pass has given its last batch
+        self._over = False
+
+    def _has_ended(self, at: int) -> bool:
+        if (steps := self._loaders[at].cycle_to) is not None:
+            return self.number >= steps
+        return self._spent[at] or self._positions[at].cycle > 0
+
+    def _is_over(self) -> bool:
+        return self.number >= self._limit or self._mode.is_over([self._has_ended(at) for at in self._deciding])
+
+    def __next__(self) -> StepBatch:
+        if self._over or self._is_over():
+            raise StopIteration
+        batches: list[Batch | None] = [None] * len(self._members)
+        for at in self._deciding:  # first those that may yet end unannounced
+            if self._loaders[at].cycle_to is None and not self._has_ended(at):
+                batches[at] = self._read(at)
+                if batches[at] is None and self._is_over():
+                    self._drop_rests(batches)
+                    raise StopIteration
+        for at, loader in enumerate(self._loaders):
+            if (batch := batches[at] or self._read_on(at)) is not None:
+                batches[at], self._positions[at], self._spent[at] = batch, batch.position, batch.last
+                count(loader, batch)
+        self.number += 1
+        if last := self._is_over():
+            self._drop_rests(())
+        data, first = [None if batch is None else batch.data for batch in batches], batches[0]
+        positions = self.close() if last else tuple(self._positions)
+        samples, plan = (0, None) if first is None else (first.samples, first.plan)
+        return StepBatch(data, self.number - 1, last, positions, samples, plan, self.number)
+
+    def _read(self, at: int) -> Batch | None:
+        batch = None if self._spent[at] else next(self._members[at], None)
+        self._spent[at] |= batch is None
+        return batch
+
+    def _read_on(self, at: int) -> Batch | None:
+        """For a loader that has ended once, or that the user cycles."""
+        loader = self._loaders[at]
+        if self._has_ended(at) and not self._mode.restarts:
+            if self._positions[at].batches or self._positions[at].cycle or loader.context.stage != "train":
+                return None
+        if (batch := self._read(at)) is None and (self._positions[at].batches or self._positions[at].cycle):
+            self._positions[at], self._spent[at] = self._members[at].close(), False
+            self._members[at] = self._open(loader, self._positions[at], self._limit - self.number)
+            batch = self._read(at)
+        if batch is None:
+            again = " when it starts over" * bool(self._positions[at].cycle)
+            raise EmptyLoaderError(
+                f"There is no batch in {loader.name}{again}, while other loaders have more. Remove it, or give it data"
+                " that can be iterated more than once."
+            )
+        return batch
+
+    def _drop_rests(self, unused: Sequence[Batch | None]) -> None:
+        """The epoch has ended with another loader."""
+        self._over = True
+        for loader, batch in zip(self._loaders, unused, strict=False):
+            loader.context.stats.dropped += 0 if batch is None else batch.samples
+        if self.number < self._limit:
+            for at, member in enumerate(self._members):
+                if not (self._spent[at] or self._has_ended(at)):
+                    member.drop_rest(read_on=False)
+
+    def empty_loaders(self) -> list[PreparedLoader]:
+        return [loader for loader, spent in zip(self._loaders, self._spent, strict=True) if spent]
+
+    def close(self) -> tuple[Position, ...]:
+        """Returns where the next passes start."""
+        self._over = True
+        return tuple(member.close() for member in self._members)

@@ -1,0 +1,178 @@
+"""Reads loaders so that each sample counts once, and a step that communicates still meets equal batches everywhere.
+
+Ranks are left uneven until a step is seen to communicate. From then on uneven batches are cut into equal ones, and
+ranks that have none *replay* another's.
+"""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from lightning_data.iteration.agreement import is_time_to_compare
+from lightning_data.iteration.combined import CombinedIterator, StepBatch, count
+from lightning_data.iteration.members import Opener
+from lightning_data.iteration.modes import MaxSize, Mode
+from lightning_data.iteration.step_guard import StepGuard
+from lightning_data.loaders.indexed.iterator import IndexedIterator
+from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.objects.containers import likely_rows, rows, sliced
+from lightning_data.objects.parts import is_torch_loader
+from lightning_data.order.layout import Tail
+from lightning_data.order.tails import align, fill
+from lightning_data.ranks.base import Ranks
+
+_MANY = 2**30
+
+
+class ExactEvaluation:
+    """One loader, or several in step.
+
+    ``communicates`` is what earlier passes have shown, if any. A ``careful`` evaluation takes a step that has not run
+    yet to communicate, and leaves no rank without a step: code that gathers its outputs at the end counts on one.
+    """
+
+    def __init__(
+        self,
+        loaders: Sequence[PreparedLoader],
+        mode: Mode,
+        limit: float,
+        ranks: Ranks,
+        careful: bool,
+        communicates: bool | None,
+    ) -> None:
+        self._loaders, self._mode, self._limit, self._ranks, self._careful = loaders, mode, limit, ranks, careful
+        self.communicates = communicates
+        self.guard = StepGuard(ranks, loaders[0].name)
+        self.steps = 0  # that any rank has run
+        self.replays = False  # this rank has replayed
+        self.next_starts: Sequence[Position] = ()
+
+    def run(self, positions: Sequence[Position]) -> Generator[StepBatch, None, None]:
+        with self._ranks.watching_collectives(self.guard.before_collective) as visible:
+            self._assumed = self._careful and not visible
+            passes = self._open_dealt(positions)
+            try:
+                yield from self._follow(passes) if passes else self._in_lockstep(positions)
+            finally:
+                self.next_starts = [each.close() for each in passes] or self.next_starts
+            if self._agree()[0] or self.steps:
+                self.communicates = bool(self.communicates)
+
+    def _agree(self, *values: int) -> list[int]:
+        """A collective, which also tells all ranks whether a step has communicated."""
+        talked, *rest = self.guard.agree([self.guard.seen or self._assumed, *values])
+        self.communicates = self.communicates or (True if talked else self.communicates)
+        return [talked, *rest]
+
+    def _needs_level(self, lacking: bool, cuts: bool = True) -> bool:
+        """Whether the next step needs equal batches on all ranks. Whole batches are not ``cut`` on a mere chance."""
+        first = self._careful and not self.steps
+        return bool(self.communicates) or (first and (lacking or (cuts and self.communicates is None)))
+
+    def _guarded(self, step: StepBatch | None, uneven: bool) -> Iterator[StepBatch]:
+        """Runs a step, or waits in its place on a rank that has none."""
+        number, checks = self.steps, True
+        self.steps += 1
+        if step is None:
+            if (called := self.guard.wait_idle()) is None:
+                return
+            step, checks = self._replay(called[0]), called[1]
+        self.replays |= step.replay
+        with self.guard.step(step.samples, step.data, uneven):
+            if not checks:
+                self.guard.stop_checking()
+            yield step._replace(number=number)
+
+    def _replay(self, data: list[Any]) -> StepBatch:
+        stats, samples = self._loaders[0].context.stats, likely_rows(data)
+        stats.samples, stats.repeated = stats.samples + samples, stats.repeated + samples
+        return StepBatch(data, 0, False, samples=samples, replay=True)
+
+    def _open_dealt(self, positions: Sequence[Position]) -> list[IndexedIterator]:
+        """If every rank can tell from the order alone what each will have in each step."""
+        loaders = [each for each in self._loaders if isinstance(each, IndexedLoader) and each.order.dealt]
+        if len(loaders) < len(self._loaders) or not all(each.predictable and not each.cycle_to for each in loaders):
+            return []
+        shapes = {(each.order.entries(), each.order.layout) for each in loaders}
+        self._zipped = len(loaders) == 1 or (len(shapes) == 1 and loaders[0].order.layout.batching)
+        if not (self._zipped or isinstance(self._mode, MaxSize)):
+            return []
+        self._whole_batches = loaders[0].order.layout.divisible
+        tail = None if self._limit == math.inf and self._zipped else Tail.RAGGED  # or steps must stay as they are
+        passes = [IndexedIterator(*each, self._ranks, True, tail) for each in zip(loaders, positions, strict=True)]
+        if all(each.level for each in passes):
+            return passes
+        for each in passes:
+            each.close()
+        return []
+
+    def _follow(self, passes: list[IndexedIterator]) -> Iterator[StepBatch]:
+        ends: set[int] = set()  # of the steps of the order that have begun: one that is cut counts once
+        level = False
+        while plans := [(each, plan) for each in passes if (plan := each.upcoming()) is not None]:
+            first, uneven = plans[0][1], [plan for _, plan in plans if plan.uneven]
+            if first.end not in ends and len(ends) >= self._limit:
+                return
+            if uneven and not level:
+                self._agree()
+                level = self._needs_level(not all(all(plan.parts) for plan in uneven), not self._whole_batches)
+                if level:
+                    for each in passes:
+                        each.recut(align if self._zipped else fill)
+                    continue
+            if self._limit < math.inf:
+                ends.add(first.end)
+            batches = {each: next(each) for each, plan in plans if plan.samples}
+            for each, _ in plans:
+                count(self._loaders[passes.index(each)], batches[each]) if each in batches else each.skip()
+            data = [batches[each].data if each in batches else None for each in passes]
+            samples, last = sum(batch.samples for batch in batches.values()), all(plan.last for _, plan in plans)
+            step = StepBatch(data, 0, last, (), samples, first, first.end, replay=first.replay) if batches else None
+            del batches, data
+            yield from self._guarded(step, bool(uneven) and not level)
+
+    def _in_lockstep(self, positions: Sequence[Position]) -> Iterator[StepBatch]:
+        if len(self._loaders) > 1:
+            for loader in self._loaders:
+                if isinstance(loader, IndexedLoader):
+                    loader.order.tail = Tail.PAD  # a step needs a batch of each
+        steps = CombinedIterator(self._loaders, positions, self._mode, Opener(self._ranks, together=False), self._limit)
+        with closing(steps):
+            yield from self._level_steps(steps)
+        self.next_starts = steps.close()
+        self._compare_ranks()
+
+    def _level_steps(self, steps: Iterator[StepBatch]) -> Iterator[StepBatch]:
+        loader = self._loaders[0].loader
+        sliceable = is_torch_loader(loader) and loader.batch_size is not None and loader.collate_fn is default_collate
+        rest: StepBatch | None = None
+        while True:
+            step, rest = rest or next(steps, None), None
+            size = rows(step.data) if step else None
+            sliceable |= size is not None and size == getattr(loader, "batch_size", None)
+            own = [-1, 1, 0, -_MANY, 0]
+            if step is not None:
+                own = [self._ranks.rank, 0, not (size and sliceable), -(size or step.samples), size or step.samples]
+            _, donor, lacking, whole, least, most = self._agree(*own)
+            if donor < 0:
+                return
+            if is_time_to_compare(self.steps):
+                self._compare_ranks()
+            level = self._needs_level(bool(lacking))
+            if step and level and not whole and size is not None and size > -least:
+                rest = step._replace(data=sliced(step.data, slice(-least, None)), plan=None, samples=size + least)
+                step = step._replace(data=sliced(step.data, slice(-least)), plan=None, samples=-least)
+            if level and lacking:
+                data = self.guard.share(step.data if step else [], donor)
+                step = step or self._replay(data)
+            uneven = bool(most != -least and (whole or not level)) or bool(lacking and not level)
+            yield from self._guarded(step and step._replace(last=False), uneven)  # all ranks say which is the last
+
+    def _compare_ranks(self) -> None:
+        for loader in self._loaders:
+            loader.compare_ranks(self._ranks)

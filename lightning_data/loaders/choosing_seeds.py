@@ -1,0 +1,87 @@
+"""Finds the generators that a loader was given, and chooses its seeds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_data.loaders.context import Context
+from lightning_data.loaders.fixed_seeds import FixedSeeds
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.streams.sharding import splitters_of
+from lightning_data.objects.parts import datasets_in, direct_generators, generators_in, is_dataset, samplers_in
+from lightning_data.order.keys import mix
+from lightning_data.randomness import generators
+from lightning_data.ranks.base import Ranks
+
+
+def choose_seeds(
+    loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[PreparedLoader]
+) -> LoaderSeeds:
+    """A collective. ``earlier`` has the stage's other loaders."""
+    ranks = context.ranks if order is not None and context.split else Ranks()
+    reachable = context.ranks.size >= context.replicas
+    if context.seeds.version == 1 or context.overfit or (order is None and not reachable):
+        return _fixed_seeds(loader, order, context, earlier, ranks, context.ranks)
+    if order is None:
+        by_stream = [[] if each.is_native else [*generators_in(each.source).values()] for each in splitters_of(loader)]
+        held, held_ranks = [each for own in by_stream for each in own], context.ranks
+    else:
+        by_stream = []
+        held = [] if order.is_computed else [*generators_in(order.sampler, skip=is_dataset).values()]
+        held_ranks = ranks if order.distributed_sampler is None else Ranks()
+    return LoaderSeeds(
+        seed=ranks.broadcast(mix(context.seeds.own, context.salt, 0)),
+        shared=mix(context.seeds.shared, context.salt),
+        generator=_given_generator(loader, order),
+        held=held,
+        states=[] if order is None else held_ranks.broadcast(list(map(generators.encode, held))),
+        counts=list(map(len, by_stream)),
+        ranks=ranks,
+        held_ranks=held_ranks,
+    )
+
+
+def fixed_seeds_of(loader: PreparedLoader) -> FixedSeeds:
+    """For a loader that was built before a checkpoint of format version 1 was loaded. Not a collective."""
+    order = loader.copy.passes.order if isinstance(loader.copy, IndexedCopy) else None
+    return _fixed_seeds(loader.original, order, loader.context, (), Ranks(), Ranks())
+
+
+def _given_generator(loader: Any, order: RankOrder | None) -> torch.Generator | None:
+    holders = (order.sampler if order is not None and order.is_computed else None, loader)
+    given = (getattr(holder, "generator", None) for holder in holders)
+    generator = next((each for each in given if isinstance(each, torch.Generator)), None)
+    return None if generator is torch.default_generator else generator
+
+
+def _fixed_seeds(
+    loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[PreparedLoader], ranks: Ranks, all_: Ranks
+) -> FixedSeeds:
+    """Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not."""
+    generator, splitters = _given_generator(loader, order), splitters_of(loader) if order is None else []
+    by_stream = [direct_generators(datasets_in(each.source)) for each in splitters]
+    held = (
+        [each for own in by_stream for each in own] if order is None else direct_generators(samplers_in(order.sampler))
+    )
+    taken = {id(each) for other in earlier for each in (other.seeds.generator, *other.seeds.held) if each is not None}
+    salt = "" if taken.isdisjoint(map(id, (generator, *held))) else context.salt
+    seed = mix(context.seeds.own, context.salt, 0) if generator is None else mix(generator.initial_seed(), salt, 0)
+    shared, origins = mix(context.seeds.shared, context.salt), [list(map(generators.digest, own)) for own in by_stream]
+    origins = all_.broadcast(origins) if splitters else origins
+    digests = [digest for origin in origins for digest in origin]
+    held_ranks = ranks if order is not None and order.distributed_sampler is None else Ranks()
+    return FixedSeeds(
+        seed=ranks.broadcast(seed),
+        shared=shared,
+        generator=generator,
+        held=held,
+        states=[] if order is None else held_ranks.broadcast(list(map(generators.encode, held))),
+        counts=list(map(len, by_stream)),
+        salt=salt,
+        stream_seed=mix(str(origins), context.stage, salt) if context.ranks.size >= context.replicas else shared,
+        twins=list(map(digests.index, digests)),
+    )

@@ -1,0 +1,121 @@
+"""The description of a loader over indexable data."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_data.loaders.batch import BatchIterator
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
+from lightning_data.loaders.indexed.iterator import IndexedIterator
+from lightning_data.loaders.indexed.orders import is_torchs
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.indexed.subclass_iterator import SubclassIterator
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.reading import progress_bar
+from lightning_data.objects.parts import datasets_in, generators_in, has_own_iter, length_of, samplers_in
+from lightning_data.order.keys import mix
+from lightning_data.randomness import generators
+from lightning_data.ranks.base import Ranks
+
+_CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IndexedLoader(PreparedLoader):
+    copy: IndexedCopy
+    subsets: int | None = None  # a digest of the indices of every `Subset` in it
+    dataset_integers: int = 0
+
+    @property
+    def order(self) -> RankOrder:
+        return self.copy.passes.order
+
+    @property
+    def source(self) -> Any:
+        return self.order.source.sampler
+
+    @property
+    def predictable(self) -> bool:
+        """Each step of the order comes out as one batch, so the end is known without reading ahead."""
+        if has_own_iter(self.loader) or (self.keeps_own_state and self.context.stage == "train"):
+            return False
+        if self.outer is self.loader:
+            return True
+        return not isinstance(self.outer, DataLoader) and length_of(self.outer) in (None, length_of(self.loader))
+
+    @property
+    def depends_on_past(self) -> bool:
+        """Whether the sampler may change as it runs, say by shuffling a list in place."""
+        plain = (Sequence, np.ndarray, torch.Tensor)
+        parts = () if self.order.is_computed else samplers_in(self.order.sampler)
+        return any(isinstance(part, Iterator) or not (is_torchs(part) or isinstance(part, plain)) for part in parts)
+
+    def length(self) -> int | None:
+        """In steps of the order. The loader's own length also counts an opening step."""
+        own = super().length()
+        return 1 if own == 2 and self.copy.passes.shows_opening else own
+
+    def set_epoch(self, epoch: int, datasets: bool = True) -> None:
+        self.copy.follow_original()
+        self.copy.passes.begin_epoch()
+        self._set_order_epoch(epoch)
+        if datasets:
+            self.listeners.watch(datasets_in(self.dataset))
+            self.listeners.tell(epoch, mix(self.seeds.seed, "set_epoch", epoch))
+
+    def _set_order_epoch(self, epoch: int) -> None:
+        self.order.use_seeds(self.seeds.read())
+        self.order.start_epoch(epoch)
+
+    def seed_epoch(self, position: Position) -> Position:
+        self.copy.follow_original()
+        digests = {path: generators.digest(each) for path, each in self._dataset_generators().items()}
+        seeds = replace(self.seeds.read(), dataset_digests=digests)
+        self.seeds.move_on()
+        self.order.use_seeds(seeds)
+        return position._replace(seeds=seeds)
+
+    def open(self, position: Position, ranks: Ranks, foresee: bool = False) -> BatchIterator:
+        if position.batches and self.depends_on_past:  # a resume
+            self._repeat_passes(position.cycle)
+        self.copy.rewind()
+        if self.predictable and position.entries is not None:
+            return IndexedIterator(self, position, ranks, foresee)
+        return SubclassIterator(self, position, ranks)
+
+    def catch_up(self, position: Position) -> None:
+        earlier = [run for run in position.past if run.first < position.epoch] if self.depends_on_past else []
+        for generator, state in zip(self.seeds.held, self.seeds.states if earlier else (), strict=False):
+            generators.set_state(generator, state)
+        with progress_bar(self.context, sum(run.epochs for run in earlier), "epoch") as bar:
+            for run in earlier:
+                for epoch in range(run.first, run.first + run.epochs):
+                    self._set_order_epoch(epoch)
+                    self.seeds.move_on()
+                    self._repeat_passes(run.passes, run.asked)
+                    bar.update()
+        if position.previous is not None and position.previous.state is not None and self.keeps_own_state:
+            self.load_state(self.loader, position.previous)
+
+    def _repeat_passes(self, passes: int, last_asked: int | None = None) -> None:
+        for cycle in range(passes):
+            run = self.order.next_run(cycle)
+            deque(run.entries(_CHUNK, last_asked if cycle == passes - 1 else None), maxlen=0)
+            if run.finished and not cycle:
+                self.seeds.after_sampler(self.order.seeds, run.held.states or ())
+
+    def _dataset_generators(self) -> dict[str, Any]:
+        return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
+
+    def generators(self) -> dict[str, Any]:
+        return {**generators_in([self.seeds.generator, *self.seeds.held]), **_under("data", self._dataset_generators())}
+
+
+def _under(name: str, found: dict[str, Any]) -> dict[str, Any]:
+    return {f"{name}{path}": each for path, each in found.items()}

@@ -1,0 +1,39 @@
+"""Samplers whose order is computed from a seed rather than run: constant memory, and any position at once."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+
+from lightning_data.order.computed import Computed, Order
+from lightning_data.order.keys import mix
+
+
+class ComputedSampler(Sampler[int], ABC):
+    """A subclass is split, sought and resumed as torch's shuffle is."""
+
+    @abstractmethod
+    def order(self, seed: int, epoch: int, cycle: int) -> Order:
+        """The indices of one pass. ``cycle`` counts the passes before it in the epoch."""
+
+
+def order_key(seed: int, epoch: int, cycle: int) -> int:
+    return mix(seed, "order", epoch, cycle)
+
+
+def computed_order(sampler: Any, seed: int = 0, epoch: int = 0, cycle: int = 0) -> Order | None:
+    """None for a sampler that must be run."""
+    if isinstance(sampler, ComputedSampler):
+        return sampler.order(seed, epoch, cycle)
+    iterate, measure = getattr(type(sampler), "__iter__", None), getattr(type(sampler), "__len__", None)
+    if iterate is SequentialSampler.__iter__ and measure is SequentialSampler.__len__:
+        return Computed(len(sampler), len(sampler))
+    if iterate is RandomSampler.__iter__ and measure is RandomSampler.__len__:
+        size = len(sampler.data_source)
+        return Computed(size, len(sampler) if size else 0, order_key(seed, epoch, cycle), sampler.replacement)
+    return None
+
+
+def is_torchs(sampler: object) -> bool:
+    """Whether torch wrote its ``__iter__``: then neighbouring indices mean nothing, and no pass depends on another."""
+    return str(getattr(getattr(type(sampler), "__iter__", None), "__module__", "")).startswith("torch.utils.data.")

@@ -1,0 +1,218 @@
+"""The global order of one indexable loader, and this rank's share of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice, tee
+from typing import Any, NamedTuple
+
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_data.loaders.context import Context
+from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.loaders.indexed.index_source import IndexSource
+from lightning_data.loaders.indexed.orders import computed_order, is_torchs, order_key
+from lightning_data.loaders.indexed.sampler_run import SamplerRun
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.seeds import EpochSeeds
+from lightning_data.objects.copies import trial_copy
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import follows_epochs, samplers_in
+from lightning_data.order.dealing import count_steps, deal
+from lightning_data.order.layout import BatchPlan, Layout, Tail
+from lightning_data.order.tails import opening_size
+
+_PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare
+_HEAD = 8  # entries by which a resumed pass is recognised
+_CYCLE_EPOCHS = 1_000_003
+_COMPARABLE = 10**6
+
+
+class DealtPass(NamedTuple):
+    plans: Iterator[BatchPlan]
+    head: int | None = None  # a digest of the order's first entries, if a sampler draws them
+    run: SamplerRun | None = None
+
+
+class RankOrder:
+    """Owns the epoch that the order follows, which the user may set through the loader's sampler."""
+
+    def __init__(self, source: IndexSource, dataset: object, decoy: object, context: Context) -> None:
+        self.source, self._dataset, self._decoy, self._context = source, dataset, decoy, context
+        self.sampler = source.sampler
+        if context.overfit and isinstance(self.sampler, RandomSampler):
+            self.sampler = SequentialSampler(self.sampler.data_source)
+        self.tail = Tail.PAD if context.pad else Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
+        self.is_computed = computed_order(self.sampler) is not None
+        self.layout = self._whole_layout()
+        self.ignored = False
+        self.epoch, self.seeds = context.epoch, EpochSeeds(0)
+        self._first_run: SamplerRun | None = None  # of the epoch; it has seen `set_epoch`
+        self._reshuffles: bool | None = None
+        self.listeners = EpochListeners(context.epoch_calls)
+        self.listeners.watch(samplers_in(decoy, source.whole))
+
+    def _whole_layout(self) -> Layout:
+        batcher, context = self.source.batcher, self._context
+        if batcher is None:
+            return Layout(batching=False, divisible=self.source.slot == "batch_sampler")
+        # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
+        gathers = context.stage == "predict" and context.options.gather_predictions
+        blocks = not context.pad and (gathers or batcher.drop_last)
+        grouped = context.stage == "train" and not self.is_computed and not is_torchs(self.sampler)
+        return Layout(width=batcher.batch_size, drop_last=batcher.drop_last, blocks=blocks, grouped=grouped)
+
+    def deal_to(self, rank: int, replicas: int) -> None:
+        self.layout = replace(self.layout, rank=rank, replicas=replicas)
+
+    def leave_whole(self) -> None:
+        """The loader has been seen not to use its sampler."""
+        self.deal_to(0, 1)
+        self.ignored = True
+
+    @property
+    def dealt(self) -> bool:
+        """Ranks take their shares of one order."""
+        return self.layout.replicas > 1
+
+    @property
+    def distributed_sampler(self) -> Any:
+        return next((part for part in samplers_in(self.source.whole) if isinstance(part, DistributedSampler)), None)
+
+    def entries(self) -> int | None:
+        order = computed_order(self.sampler)
+        return self._new_run(self.sampler, 0).length() if order is None else order.length
+
+    def steps(self, start: int = 0) -> int | None:
+        entries = self.entries()
+        return None if entries is None else count_steps(max(entries - start, 0), self.layout, self.tail)
+
+    @property
+    def has_opening(self) -> bool:
+        """Whether a pass takes one step more than `steps` says."""
+        entries = self.entries() if self.tail is Tail.LEVEL else None
+        return entries is not None and bool(opening_size(entries, self.layout, self.tail))
+
+    def use_seeds(self, seeds: EpochSeeds) -> None:
+        """Also follows a batch size that the user has set on the batch sampler."""
+        if seeds != self.seeds:
+            self._first_run = None
+        self.seeds = seeds
+        self.layout = replace(self._whole_layout(), rank=self.layout.rank, replicas=self.layout.replicas)
+
+    def start_epoch(self, epoch: int) -> None:
+        self.listeners.watch(samplers_in(self._decoy, self.source.whole))
+        self._context.epoch_calls.epoch_starts([self, *self.listeners.parts])
+        if self._context.epoch_calls.of_user(self) is None:
+            self._set_epoch(epoch)
+
+    def set_users_epoch(self, epoch: int) -> None:
+        """Through a stand-in for the sampler."""
+        self._context.epoch_calls.forget(self.listeners.parts)
+        self._context.epoch_calls.note(self, epoch)
+        self._set_epoch(epoch)
+
+    def _set_epoch(self, epoch: int) -> None:
+        self.epoch, self._reshuffles = epoch, None
+        self._first_run = self._new_run(self.sampler, 0)
+        self._tell(self._first_run, self.listeners.parts, 0 if self._fixed else epoch)
+
+    @property
+    def _fixed(self) -> bool:
+        return self._context.overfit
+
+    def _tell(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
+        if listeners := list(filter(follows_epochs, samplers)):
+            with run.isolated():
+                self._context.epoch_calls.tell(listeners, epoch)
+
+    def _new_run(self, sampler: Any, cycle: int, epoch: int | None = None) -> SamplerRun:
+        when = (0, 0) if self._fixed else (self.epoch if epoch is None else epoch, cycle)
+        return SamplerRun(sampler, order_key(self.seeds.seed, *when), self.seeds.for_sampler(*when))
+
+    def prefix(self) -> int:
+        """A digest of how the order begins, taken from a copy of the sampler."""
+        if isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__"):
+            self.sampler, twin = tee(self.sampler)
+            run = self._new_run(twin, 0)
+        else:
+            run = self._trial_run(self.epoch)
+        count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
+        return fingerprint([run.length(), *islice(run.entries(count), count)])
+
+    def _trial_run(self, epoch: int) -> SamplerRun:
+        twin = trial_copy(self.sampler, self._dataset, self.seeds.held)
+        run = self._new_run(twin, 0)
+        self._tell(run, samplers_in(twin), epoch)
+        return run
+
+    def next_run(self, cycle: int) -> SamplerRun:
+        run, self._first_run = self._first_run, None
+        if run is None or cycle:
+            run = self._new_run(self.sampler, cycle)
+        by_user = any(map(self._context.epoch_calls.of_user, (self, *self.listeners.parts)))
+        if cycle and not by_user and self._reshuffles_by_epoch():
+            self._tell(run, samplers_in(self.source.whole), self.epoch + cycle * _CYCLE_EPOCHS)
+        return run
+
+    def deal(self, position: Position, tail: Tail, lazy: bool = False, eager: bool = False) -> DealtPass:
+        """The steps from a position on.
+
+        A ``lazy`` pass asks its sampler only when a batch is due, and an ``eager`` one draws all of it at once.
+        """
+        start = position.entries or 0
+        if self.is_computed:
+            return DealtPass(self._deal_computed(self.epoch, position.cycle, tail, start))
+        run = self.next_run(position.cycle)
+        length = run.length() if lazy else None
+        entries = run.entries(self.layout.span)
+        known = position.head if position.batches else None
+        head, digest = _head(entries, _HEAD if length is None else min(_HEAD, self.layout.span), known)
+        order = chain(head, list(entries) if eager and run.length() is not None else entries)
+        if position.moved and known not in (None, digest):  # it begins where the checkpoint was taken
+            plans = (plan._replace(end=plan.end + start) for plan in deal(order, self.layout, tail, 0, length))
+            return DealtPass(plans, known, run)
+        return DealtPass(deal(order, self.layout, tail, start, length), digest, run)
+
+    def deal_spare(self, epoch: int, cycle: int, tail: Tail) -> Iterator[BatchPlan]:
+        """For code that iterates the loader by itself, beside the epoch's own pass."""
+        if self.is_computed:
+            return self._deal_computed(epoch, cycle, tail, 0)
+        run = self._new_run(self.sampler, cycle, epoch)
+        return deal(run.entries(self.layout.span), self.layout, tail)
+
+    def _deal_computed(self, epoch: int, cycle: int, tail: Tail, start: int) -> Iterator[BatchPlan]:
+        when = (0, 0) if self._fixed else (0 if self.seeds.drawn else epoch, cycle)
+        order = computed_order(self.sampler, self.seeds.seed, *when)
+        assert order is not None
+        return deal(order, self.layout, tail, start)
+
+    def _reshuffles_by_epoch(self) -> bool:
+        """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
+        if self._reshuffles is None:
+            listens = any(map(follows_epochs, samplers_in(self.source.whole))) and not self._fixed
+            self._reshuffles = listens and (self.distributed_sampler is not None or self._only_reorders())
+        return self._reshuffles
+
+    def _only_reorders(self) -> bool:
+        def contents(epoch: int) -> Counter[Any]:
+            entries = islice(self._trial_run(epoch).entries(_PREFIX_INDICES), _COMPARABLE)
+            return Counter(map(str, chain.from_iterable(entries) if self.layout.divisible else entries))
+
+        try:
+            return contents(self.epoch) == contents(self.epoch + _CYCLE_EPOCHS)
+        except (LookupError, ValueError, OverflowError, OSError):  # the sampler knows no such epoch
+            return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_first_run": None}
+
+
+def _head(entries: Iterator[Any], size: int, known: int | None) -> tuple[list[Any], int]:
+    """The first entries and their digest, or ``known`` if that is the digest of any few of them."""
+    head = list(islice(entries, size))
+    for count in range(1, _HEAD + 1) if known is not None else ():
+        head += islice(entries, max(count - len(head), 0))
+        if (digest := fingerprint(head[:count])) == known:
+            return head, digest
+    return head, fingerprint(head)

@@ -1,0 +1,105 @@
+"""What a rank's copy of a loader has in place of the user's samplers. They answer as stock Lightning's would."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_data.workers.config import Delivery
+from lightning_data.workers.fetchers import SeededIndices
+
+if TYPE_CHECKING:
+    from lightning_data.loaders.indexed.indexed_copy import IndexPasses
+
+
+class StandIn:
+    """This rank's share of what the loader's index source yields. It has the attributes of the user's sampler."""
+
+    _original: Any
+    _passes: "IndexPasses"
+
+    def __init__(self, original: Any, passes: "IndexPasses", **own: Any) -> None:
+        vars(self).update(own, _original=original, _passes=passes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_original", "_passes"):
+            raise AttributeError(name)
+        if name in ("state_dict", "load_state_dict") and self._passes.hides_states:
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._passes.order.set_users_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        link = self._passes.take()  # in a generator, because torch makes iterators that it never reads
+        for request in link.requests(False) if link.requests else ():
+            if link.delivered is not None:
+                link.delivered.append(Delivery(None))
+            yield request.indices
+
+    def __len__(self) -> int:
+        return self._sized(self._passes.steps())
+
+    def _sized(self, length: int | None) -> int:
+        if length is None:
+            raise TypeError(f"`{type(self._passes.order.sampler).__name__}` has no length.")
+        return length
+
+
+class RankBatchSampler(StandIn, BatchSampler):
+    """For one of torch's batch samplers."""
+
+
+class RankSampler(StandIn, DistributedSampler[Any]):
+    """The rank's indices one by one. The user's sampler comes first with its attributes, but for the rank's own."""
+
+    rank = property(lambda self: self._passes.order.layout.rank)
+    num_replicas = property(lambda self: self._passes.order.layout.replicas)
+    num_samples = property(len)
+    total_size = property(lambda self: len(self) * self.num_replicas)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dataset", "epoch", "shuffle", "seed", "drop_last") and not hasattr(self._original, name):
+            sampler, order = self._original, self._passes.order
+            dataset = sampler.data_source if isinstance(sampler, RandomSampler | SequentialSampler) else sampler
+            shuffle = isinstance(sampler, RandomSampler)
+            stock = {"epoch": order.epoch, "seed": order.seeds.seed % 2**32, "drop_last": False}
+            return {"dataset": dataset, "shuffle": shuffle, **stock}[name]
+        return super().__getattr__(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        return (index for batch in batches for index in batch) if self._yields_batches else batches
+
+    @property
+    def _yields_batches(self) -> bool:
+        return self._passes.order.source.slot == "batch_sampler"
+
+    def __len__(self) -> int:
+        order = self._passes.order
+        if order.layout.batching:
+            return order.layout.share(self._sized(order.entries()), order.tail)
+        return math.ceil(len(self._original) / self.num_replicas) if self._yields_batches else super().__len__()
+
+
+class SeededBatches(StandIn):
+    """For an iterator that is not torch's."""
+
+    def __iter__(self) -> Iterator[Any]:
+        link = self._passes.take()
+        for request in link.requests(False) if link.requests else ():
+            indices = SeededIndices(request.indices)
+            indices.request = request._replace(indices=None, settings=link.settings)
+            yield indices
+
+    def state_dict(self) -> dict[str, Any]:
+        """Says that we keep the position, so that a stateful iterator does not skip as well."""
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        pass

@@ -1,0 +1,138 @@
+"""A pass over an order through code that may make more or fewer batches than steps, as a subclass's ``__iter__``."""
+
+from collections import deque
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from lightning_data.loaders.batch import Batch
+from lightning_data.loaders.indexed.iterator import OrderIterator
+from lightning_data.loaders.position import PassEnd, Position
+from lightning_data.loaders.rank_copy import has_own_iterator
+from lightning_data.loaders.reading import ended_early, progress_bar
+from lightning_data.objects.containers import likely_rows
+from lightning_data.objects.parts import has_own_iter
+from lightning_data.order.keys import nth
+from lightning_data.order.layout import BatchPlan
+from lightning_data.randomness.global_rng import SeededRng
+from lightning_data.ranks.base import Ranks
+from lightning_data.report.stats import Split
+from lightning_data.workers.stream_states import SavedState
+
+if TYPE_CHECKING:
+    from lightning_data.loaders.indexed.loader import IndexedLoader
+
+
+class SubclassIterator(OrderIterator):
+    """It seeks as long as each step has given one batch. After that, a resume reads and skips."""
+
+    reads_ahead = True
+
+    def __init__(self, loader: "IndexedLoader", position: Position, ranks: Ranks) -> None:
+        super().__init__(loader, position)
+        self._target, self._ranks, self._scope = position, ranks, SeededRng()
+        self._keeps_state = loader.keeps_own_state and loader.context.stage == "train"
+        self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
+        self._echoes = False  # the loader hands out a batch more than once
+        self._begin()
+
+    def _begin(self) -> None:
+        target, order = self._target, self._order
+        self._length, self._finished = self._loader.length(), False
+        start = target._replace(entries=0, moved=False) if target.entries is None else target
+        dealt = order.deal(start, order.tail, eager=has_own_iter(self._loader.loader))  # it may read from a thread
+        self._position = start
+        self._deal(dealt)
+        if target.entries is None:
+            self._position = self._position._replace(batches=0)
+            self._link(self._queue.remaining())
+        self._reader.link.delivered = deque()
+
+    def __next__(self) -> Batch:
+        batch = self._read() if self._reader.started else self._first()
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def _first(self) -> Batch | None:
+        batch = self._start()
+        if self._order.dealt and self._ranks.all_reduce_max([batch is not None and not self._queue.claimed])[0]:
+            self._leave_whole()
+            batch = self._start()
+        wanted = self._target.batches
+        if batch is not None and batch.position.batches <= wanted:
+            with progress_bar(self._loader.context, wanted) as bar:
+                while batch is not None and batch.position.batches <= wanted:
+                    bar.update()
+                    batch = self._read()
+        if self._position.batches < wanted:
+            raise ended_early(self._loader.context, wanted, self._position.batches)
+        return batch
+
+    def _start(self) -> Batch | None:
+        with self._seeded():
+            self._reader.start()
+        return self._read()
+
+    def _leave_whole(self) -> None:
+        self._reader.close()
+        self._order.leave_whole()
+        self._stats.split = Split.SAME
+        self._loader.context.warn(
+            "unsplit",
+            f"Cannot split {self._loader.name}: `{type(self._loader.outer).__name__}.__iter__` does not use the"
+            " loader's sampler, so each rank gets all of it. Iterate over `super().__iter__()` or `self.batch_sampler`"
+            " there, or make it an `IterableDataset` and wrap that in `lightning_data.shard(...)`.",
+        )
+        self._begin()
+
+    def _seeded(self) -> AbstractContextManager[None]:
+        """With the request's own seed, if this is the only seeding that the batch gets."""
+        self._scope.seed = nth(self._queue.key + (not has_own_iterator(self._loader.loader)), self._position.batches)
+        return self._scope
+
+    def _read(self) -> Batch | None:
+        before = self._position
+        if self._finished or (self._length is not None and before.batches >= self._length):
+            return None
+        try:
+            with self._seeded():
+                data = self._reader.read()
+        except StopIteration:
+            self._finished = True
+            return None
+        plan, traced = self._trace(data)
+        traced &= before.entries is not None and not self._keeps_state
+        self._position = before._replace(batches=before.batches + 1, entries=plan.end if traced else None)
+        if plan.last:
+            self._count_end(plan)
+        last = self._position.batches == self._length
+        return Batch(data, plan.samples, self._position, last, plan.repeats, plan if traced else None)
+
+    def _trace(self, data: Any) -> tuple[BatchPlan, bool]:
+        """The batch's step, and whether it is certain that the loader has made one batch of each step so far."""
+        link, made = self._reader.link, None
+        if self._made and self._made[0] is data and not (link.delivered and link.delivered[0].batch is data):
+            self._echoes = True
+            return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), False
+        traced = self._reader.direct
+        if link.delivered:
+            made = link.delivered.popleft().batch
+            traced = traced or made is data or not link.delivered
+        if not traced:
+            link.delivered = None  # it would only grow
+        plan = self._queue.advance() if self._queue.claimed else None
+        self._made = (data, plan.samples) if plan and made is data else None
+        return (plan, traced) if plan is not None and plan.samples else (BatchPlan(None, likely_rows(data), 0), False)
+
+    def _end(self) -> PassEnd | None:
+        loader = self._loader
+        if self._echoes and self._position.batches == self._length and self._queue.upcoming():
+            rest = islice(iter(self._queue.advance, None), self._length)
+            self._stats.dropped += sum(plan.samples - plan.repeats for plan in rest)
+            loader.context.warn(
+                "echoes",
+                f"`{type(loader.loader).__name__}` repeats its batches and its length does not count that, so each"
+                f" epoch of {loader.name} ends before its data does. Give it a `__len__` that counts every batch.",
+            )
+        return PassEnd(SavedState(loader.loader.state_dict()).dumps(), self._finished) if self._keeps_state else None

@@ -1,0 +1,77 @@
+"""How far a loader has been consumed. What has only been prefetched does not count."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lightning_data.loaders.seeds import EpochSeeds
+from lightning_data.workers.config import StreamState
+
+RESUME_CURE = (
+    "Resume with the data and devices that the checkpoint was saved with, or skip the rest of its epoch with"
+    " `Trainer(data=DataOptions(resume_from_next_epoch=True))`."
+)
+
+
+class PastEpochs(NamedTuple):
+    """A run of like epochs, for a sampler or stream that depends on how it was read before."""
+
+    first: int
+    epochs: int
+    passes: int  # in each
+    asked: int  # calls of `next` in the last pass of each, counting one that found the end
+
+
+class Bookmark(NamedTuple):
+    """A stream's own state, and digests of the batches that followed it, by which a resume checks it."""
+
+    batches: int
+    state: StreamState
+    digests: tuple[int, ...] = ()
+
+
+class PassEnd(NamedTuple):
+    """How the pass before this one ended."""
+
+    state: bytes | None = None  # of the loader, or of a stream that is read without workers
+    finished: bool = False  # it ran to its end
+    head: int | None = None
+    bookmark: Bookmark | None = None
+    drifts: bool = False  # it left the stream's attributes changed
+
+
+class StreamPosition(NamedTuple):
+    generators: Mapping[str, Any] = {}  # states of those that the stream holds, at the start of the pass
+    bookmark: Bookmark | None = None
+    skipped: tuple[int, int] = (0, 0)  # items and batches of the pass that were consumed on other ranks or workers
+    first_item: int | None = None  # a digest
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    cycle: int = 0  # passes before this one in the epoch
+    batches: int = 0  # of this rank, in this pass
+    entries: int | None = 0  # of the global order; None if batches cannot be traced to it
+    head: int | None = None  # a digest of how the pass began
+    seeds: EpochSeeds = EpochSeeds(0)
+    past: tuple[PastEpochs, ...] = ()
+    previous: PassEnd | None = None
+    stream: StreamPosition = StreamPosition()
+    moved: bool = False  # the user's own code has restored this position from a checkpoint
+
+    def after_pass(self, asked: int | None = None, end: PassEnd | None = None) -> "Position":
+        """The start of the next pass. ``asked`` is given if that depends on this one."""
+        past = self.past
+        if asked is not None:
+            past = past[:-1] if past and past[-1].first == self.epoch else _joined(past)
+            past = (*past, PastEpochs(self.epoch, 1, self.cycle + 1, asked))
+        return Position(self.epoch, self.cycle + 1, seeds=self.seeds, past=past, previous=end)
+
+    def in_epoch(self, epoch: int) -> "Position":
+        """The start of an epoch, given the start of a pass."""
+        return Position(epoch, past=self.past, previous=self.previous)
+
+
+def _joined(past: tuple[PastEpochs, ...]) -> tuple[PastEpochs, ...]:
+    if len(past) > 1 and past[-2].first + past[-2].epochs == past[-1].first and past[-2][2:] == past[-1][2:]:
+        return *past[:-2], past[-2]._replace(epochs=past[-2].epochs + past[-1].epochs)
+    return past

@@ -1,0 +1,88 @@
+"""A loader's seeds. They follow the run's, and the generators that the loader was given as of each epoch's start.
+
+Stored positions depend on how seeds are derived here, so a change needs a new `RunSeeds.version`.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_data.order.keys import mix
+from lightning_data.randomness import generators
+from lightning_data.randomness.generators import BorrowedGenerators
+from lightning_data.ranks.base import Ranks
+
+
+@dataclass(frozen=True)
+class EpochSeeds:
+    """What one epoch of one loader draws from."""
+
+    seed: int
+    states: Sequence[Any] = ()  # of `held`
+    drawn: bool = False  # `seed` came from a generator, so it is new in each epoch unless the user wants it the same
+    held: Sequence[Any] = field(default=(), compare=False)
+    dataset_digests: Mapping[str, int] = field(default_factory=dict, compare=False)  # of the dataset's generators
+
+    def for_sampler(self, epoch: int, cycle: int) -> BorrowedGenerators:
+        seeds = [mix(str(state), cycle) for state in self.states] if cycle else []
+        return BorrowedGenerators(self.held, None if cycle else self.states, seeds)
+
+    def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
+        """Generators that the user seeded alike stay alike, as for zipped streams. One that is used twice does not."""
+        return [mix(str(state), use, cycle, stage) for state, use in zip(self.states, uses(self.held), strict=True)]
+
+
+def uses(held: Sequence[Any]) -> list[int]:
+    """For each generator, how often it has come before."""
+    counts: Counter[int] = Counter()
+    before = []
+    for generator in held:
+        before.append(counts[id(generator)])
+        counts[id(generator)] += 1
+    return before
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderSeeds:
+    seed: int
+    shared: int  # the same on all ranks, even if `seed` is not
+    generator: torch.Generator | None = None  # the loader's, or that of torch's shuffle
+    held: Sequence[Any] = ()  # by its sampler, or by the streams that we split
+    states: Sequence[Any] = ()  # of a sampler's, when it was first built
+    counts: Sequence[int] = ()  # how many of those are in each stream
+    ranks: Ranks = field(default_factory=Ranks)  # which all follow rank 0's `generator`
+    held_ranks: Ranks = field(default_factory=Ranks)  # the same for `held`
+
+    def read(self) -> EpochSeeds:
+        """A collective, if there are generators."""
+        seed = self.seed if self.generator is None else self.ranks.broadcast(generators.next_seed(self.generator))
+        states = self.held_ranks.broadcast(list(map(generators.encode, self.held))) if self.held else []
+        return EpochSeeds(seed, states, self.generator is not None, self.held)
+
+    def move_on(self) -> None:
+        """The next epoch gets new draws, and code that shares a generator does not repeat this epoch's."""
+        seeds = [_following(generators.encode(each)) for each in self.held]
+        if self.generator is not None:
+            generators.next_seed(self.generator, move=True)
+        for generator, seed in zip(self.held, seeds, strict=True):
+            generators.reseed(generator, seed)
+
+    def after_sampler(self, epoch: EpochSeeds, final: Sequence[Any]) -> None:
+        """Leaves each generator as a whole pass has left it, as in torch, unless other code has used it meanwhile."""
+        for generator, start, state in zip(self.held, epoch.states, final, strict=False):
+            with generators.seeded([generator], [_following(start)]):
+                untouched = generators.digest(generator)
+            if generators.digest(generator) == untouched:
+                generators.set_state(generator, state)
+
+    def after_streams(self, epoch: EpochSeeds) -> None:
+        """The next epoch does not depend on whether this one was read here or in workers."""
+        for generator, start in zip(self.held, epoch.states, strict=False):
+            generators.reseed(generator, _following(start))
+
+
+def _following(state: Any) -> int:
+    return mix(str(state), "next")

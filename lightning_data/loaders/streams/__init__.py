@@ -1,0 +1,1 @@
+"""Loaders whose batches show only by reading them, and `shard`."""

@@ -1,0 +1,58 @@
+"""Digests of some of a stream's items, in shared memory, by which ranks and workers check that they read the same."""
+
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+
+from lightning_data.objects.fingerprint import fingerprint, leaves
+
+ITEMS = 8  # in a row that are noted
+_FIELDS = 8
+_WINDOWS = 32  # later runs of items that are kept
+_START, _COUNT, _SPLITS = range(3)  # in a window's first row
+
+Sighting = list[list[int]]  # for each item, a digest of each field
+
+
+class ItemNotes:
+    """A window for the first items of each of two workers, and a ring of windows for later items of the first."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):  # it is written to outside it too
+            self._windows = torch.zeros(2 + _WINDOWS, 1 + ITEMS, _FIELDS, dtype=torch.int64, device="cpu")
+            self._windows.share_memory_()
+
+    def forget_later(self) -> None:
+        self._windows[2:] = 0
+
+    def note(self, worker: int, window: int, start: int, number: int, item: Any, splits_itself: bool) -> None:
+        """``number`` counts from ``start``, the place in the stream at which the window begins."""
+        fields = leaves(item, sampled=True)
+        digests = [*map(fingerprint, islice(fields, _FIELDS - 1)), fingerprint(list(fields))]
+        rows = self._windows.numpy()[2 + window % _WINDOWS if window else worker]
+        rows[0, _COUNT] = number
+        rows[1 + number] = digests + [0] * (_FIELDS - len(digests))
+        rows[0, :3] = start, number + 1, splits_itself
+
+    def first(self, worker: int = 0) -> Sighting:
+        return self._windows[worker, 1 : 1 + int(self._windows[worker, 0, _COUNT])].tolist()
+
+    def later(self) -> dict[int, Sighting]:
+        """The complete windows, by where they begin."""
+        return {head[_START]: rows for head, *rows in self._windows[2:].tolist() if head[_COUNT] == ITEMS}
+
+    @property
+    def splits_itself(self) -> bool:
+        """Whether the stream was seen to ask for the number of workers."""
+        return bool(self._windows[0, 0, _SPLITS])
+
+
+def compare(sightings: list[Sighting]) -> Literal["same", "partly", "different"]:
+    """It is "partly" if some field runs alike for all readers, as ids would beside unseeded augmentation."""
+    count = min(map(len, sightings))
+    fields = [[tuple(item[field] for item in seen[:count]) for seen in sightings] for field in range(_FIELDS)]
+    alike = [field[0] for field in fields if len(set(field)) == 1]
+    if len(alike) == _FIELDS:
+        return "same"
+    return "partly" if any(len(set(values)) > 1 for values in alike) else "different"

@@ -1,0 +1,93 @@
+"""A pass over a stream."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch.utils.data import DataLoader
+
+from lightning_data.loaders.batch import Batch, BatchIterator
+from lightning_data.loaders.integers import stream_contents
+from lightning_data.loaders.position import PassEnd, Position
+from lightning_data.loaders.streams import resuming
+from lightning_data.loaders.streams.reader import StreamReader
+from lightning_data.objects.parts import is_torch_loader
+from lightning_data.randomness import generators
+from lightning_data.ranks.base import Ranks
+from lightning_data.workers.stream_states import SavedState
+
+if TYPE_CHECKING:
+    from lightning_data.loaders.streams.loader import StreamLoader
+
+_COUNTED = 32  # batches that are read only to count what is left of a stream
+
+
+class StreamIterator(BatchIterator):
+    """The loader's ``iter`` is called with the first batch."""
+
+    def __init__(self, loader: "StreamLoader", position: Position, ranks: Ranks) -> None:
+        self._loader, self._start, self._ranks = loader, position, ranks
+        self._reader: StreamReader | None = None
+        self._next_start: Position | None = None
+        self._contents: int | None = None
+        # Sized iterables that do not collate may refill one buffer, and Lightning never reads ahead in them.
+        collates = is_torch_loader(loader.loader) and (loader.loader.batch_size or loader.workers)
+        self.reads_ahead = bool(collates) or loader.length() is None
+
+    def __next__(self) -> Batch:
+        batch = self._first() if self._reader is None else self._reader.read()
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def _first(self) -> Batch | None:
+        loader, position = self._loader, self._start
+        if loader.context.stage == "train":
+            if not position.batches:
+                states = generators.encode_all(loader.stream_generators())
+                position = position._replace(stream=position.stream._replace(generators=states))
+            if loader.state_holder is None and not (loader.continuous or isinstance(loader.outer, Sequence)):
+                self._contents = stream_contents(loader.parts())
+        self._reader, batch = resuming.reach(loader, position, self._ranks)
+        return batch
+
+    def drop_rest(self, read_on: bool) -> None:
+        loader, reader, stats = self._loader, self._reader, self._loader.context.stats
+        if reader is None or reader.finished or reader.at_length() or self._start.cycle:
+            return
+        length, stateful = loader.length(), loader.state_holder is not None
+        # Left before its end, a loader with a state may give the rest in place of its next pass.
+        must_finish = stateful and length is not None and not loader.continuous
+        harmless = not (stateful or loader.continuous) and isinstance(loader.loader, DataLoader | Sequence)
+        left = (length or 0) + 1 + loader.workers if must_finish else _COUNTED * harmless
+        while read_on and left and (batch := reader.read()):
+            stats.dropped, left = stats.dropped + batch.samples, left - 1
+        if not (reader.finished or reader.at_length()):
+            stats.dropped_exact = False
+            if length is not None and reader.samples:
+                each = reader.samples // max(reader.asked, 1)
+                stats.dropped += max(length - reader.position.batches - 1, 0) * each
+
+    def close(self) -> Position:
+        if self._next_start is None:
+            reader, start = self._reader, self._start
+            if reader is None:
+                self._next_start = start.after_pass(end=start.previous)
+            else:
+                asked = reader.position.batches + reader.finished if self._loader.continuous else None
+                self._next_start = start.after_pass(asked, self._end(reader))
+                self._loader.context.stats.dropped += reader.dropped
+                reader.close()
+            self._loader.seeds.after_streams(start.seeds)
+        return self._next_start
+
+    def _end(self, reader: StreamReader) -> PassEnd:
+        loader, position = self._loader, reader.position
+        bookmark = position.stream.bookmark if loader.keeps_stream_states else None
+        holder = loader.state_holder if loader.keeps_own_state or reader.digest is not None else None
+        return PassEnd(
+            state=None if holder is None else SavedState(holder.state_dict()).dumps(),
+            finished=reader.finished,
+            head=position.head,
+            bookmark=bookmark if not loader.workers or loader.loader.persistent_workers else None,
+            drifts=self._contents is not None and self._contents != stream_contents(loader.parts()),
+        )

@@ -1,0 +1,167 @@
+"""The description of a loader whose batches show only by reading it: a stream, or any other iterable."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_data.loaders.batch import BatchIterator
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.streams import resuming
+from lightning_data.loaders.streams.iterator import StreamIterator
+from lightning_data.loaders.streams.sharding import sharded_in, stream_of
+from lightning_data.loaders.streams.split_check import SplitCheck
+from lightning_data.loaders.streams.splitter import Splitter
+from lightning_data.objects.parts import (
+    Stateful,
+    datasets_in,
+    follows_epochs,
+    generators_in,
+    has_own_iter,
+    has_state,
+    is_torch_loader,
+    samplers_in,
+)
+from lightning_data.order.keys import mix
+from lightning_data.ranks.base import Ranks
+from lightning_data.workers.config import LoaderPass, PassSettings, StreamState
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StreamLoader(PreparedLoader):
+    check: SplitCheck
+    splitters: Sequence[Splitter] = ()
+    members: Sequence[PreparedLoader] = ()  # of a combined loader that iterates them itself
+    continuous: bool = False  # its passes are windows on one iterator
+
+    @property
+    def stream(self) -> Any:
+        return stream_of(self.loader)
+
+    @property
+    def workers(self) -> int:
+        return self.loader.num_workers if is_torch_loader(self.loader) else 0
+
+    @property
+    def batch_size(self) -> int:
+        return (self.loader.batch_size if is_torch_loader(self.loader) else None) or 1
+
+    @property
+    def keeps_stream_states(self) -> bool:
+        """Whether the dataset has a state where the loader has none, which our iterator takes with each batch."""
+        ours = self.copy is not None and not has_own_iter(self.loader)
+        return ours and self.context.stage == "train" and has_state(self.stream)
+
+    @property
+    def state_holder(self) -> Stateful | None:
+        """What has the stream's state in this process."""
+        if self.context.stage == "train" and self.keeps_own_state:
+            return self.loader
+        return self.stream if self.keeps_stream_states and not self.workers else None
+
+    @property
+    def source(self) -> Any:
+        return self.splitters[0].source if len(self.splitters) == 1 else super().source
+
+    def parts(self) -> list[Any]:
+        return datasets_in(self.stream, *(splitter.source for splitter in self.splitters))
+
+    def leaves(self) -> Iterator[PreparedLoader]:
+        return iter(self.members) if self.members else super().leaves()
+
+    def watch_listeners(self) -> None:
+        loader = self.loader
+        parts = datasets_in(self.dataset) if is_torch_loader(loader) else datasets_in(self.dataset, loader)
+        self.listeners.watch(parts, [(splitter.source, stream) for splitter, stream in sharded_in(loader)])
+
+    def set_epoch(self, epoch: int, datasets: bool = True) -> None:
+        loader = self.loader
+        for member in self.members:
+            member.set_epoch(epoch, datasets)
+        if self.copy is not None:
+            self.copy.follow_original()
+        if isinstance(self.copy, IndexedCopy):
+            self.copy.passes.order.start_epoch(epoch)
+        elif not is_torch_loader(loader):
+            samplers = samplers_in(getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None))
+            self.context.epoch_calls.tell(filter(follows_epochs, samplers), epoch)
+        if datasets:
+            seed = mix(self.seeds.shared if self.splitters else self.seeds.seed, "set_epoch", epoch)
+            for splitter in self.splitters:
+                splitter.seed_set_epoch(seed)
+            self.watch_listeners()
+            self.listeners.tell(epoch, seed)
+
+    def seed_epoch(self, position: Position) -> Position:
+        if self.copy is not None:
+            self.copy.follow_original()
+        for member in self.members:
+            member.seed_epoch(Position(position.epoch))
+        position = position._replace(seeds=self.seeds.read())
+        self.seeds.move_on()
+        link = self.begin_pass(position)  # for code that iterates the loader by itself
+        if self.copy is not None:
+            self.copy.passes.latest = link
+        return position
+
+    def begin_pass(self, position: Position, start: StreamState | None = None) -> LoaderPass:
+        """Its seed is never by rank: a stream that shuffles and then takes every n-th item needs the same draws."""
+        epoch, cycle, seeds = position.epoch, position.cycle, position.seeds
+        held = list(zip(seeds.held, seeds.for_streams(epoch, cycle, self.context.stage), strict=False))
+        for number, splitter in enumerate(self.splitters):
+            count = self.seeds.counts[number] if number < len(self.seeds.counts) else 0
+            own, held = held[:count], held[count:]
+            seed, skip = mix(self.seeds.shared, number, epoch, cycle), position.stream.skipped[0]
+            splitter.begin_pass(seed, [each for each, _ in own], [each for _, each in own], skip)
+        settings = PassSettings(
+            seed=mix(seeds.seed, 0 if seeds.drawn and self.workers else epoch, cycle),
+            lasting_seed=self.seeds.seed if self.seeds.generator is None else self.seeds.generator.initial_seed(),
+            epoch_seed=self.listeners.seed,
+            epoch_calls=self.listeners.calls(),
+            keeps_states=self.keeps_stream_states,
+            start=start,
+        )
+        return LoaderPass(settings, self.listeners.parts)
+
+    def open(self, position: Position, ranks: Ranks, foresee: bool = False) -> BatchIterator:
+        return StreamIterator(self, position, ranks)
+
+    def catch_up(self, position: Position) -> None:
+        resuming.catch_up(self, position)
+
+    def compare_ranks(self, ranks: Ranks) -> None:
+        self.check.later_items(ranks)
+
+    def items_consumed(self, position: Position) -> int | None:
+        """By all ranks, if we deal out the stream's items and the loader batches just those."""
+        if len(self.splitters) != 1:
+            return None
+        splitter = self.splitters[0]
+        if not (splitter.strides and splitter.place and splitter.place.direct and splitter.notes):
+            return None
+        if splitter.notes.splits_itself and self.workers > 1:
+            return None
+        items, batches = position.stream.skipped
+        return items + (position.batches - batches) * self.batch_size * self.context.replicas
+
+    def stream_generators(self) -> dict[str, Any]:
+        """Those that run on from pass to pass."""
+        return {} if self.members else generators_in([self.stream, *(each.source for each in self.splitters)])
+
+    def generators(self) -> dict[str, Any]:
+        found = {**generators_in({"loader": self.seeds.generator}), **self.stream_generators()}
+        for number, member in enumerate(self.members):
+            found |= {f"member {number}{path}": each for path, each in member.generators().items()}
+        return found
+
+    def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
+        if isinstance(self.copy, IndexedCopy):
+            self.copy.passes.order.use_seeds(seeds.read())
+        return replace(self, seeds=seeds)
+
+    def release(self) -> None:
+        for member in self.members:
+            member.release()
+        super().release()

@@ -1,0 +1,130 @@
+"""One iteration of a stream, which notes with each batch what a resume would need."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from lightning_data.loaders.batch import Batch
+from lightning_data.loaders.position import Bookmark, Position
+from lightning_data.loaders.reading import LoaderReader
+from lightning_data.objects.containers import likely_rows
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import is_torch_loader, length_of
+from lightning_data.randomness.global_rng import IsolatedRng
+from lightning_data.workers.config import Delivery, StreamState, WorkerState
+from lightning_data.workers.stream_states import StateKeeper
+
+if TYPE_CHECKING:
+    from lightning_data.loaders.streams.loader import StreamLoader
+
+
+class StreamReader:
+    """Begins at the start of the pass, or at a ``bookmark``.
+
+    A batch's bookmark lies one batch of each worker behind it, so that a resume can check each against a digest.
+    """
+
+    def __init__(self, loader: "StreamLoader", position: Position, bookmark: Bookmark | None = None) -> None:
+        self._loader, self._trains = loader, loader.context.stage == "train"
+        batches = position.stream.skipped[1] if bookmark is None else bookmark.batches
+        stream = position.stream._replace(bookmark=None)
+        self.position = position._replace(batches=batches, entries=None, stream=stream, moved=False)
+        self.finished, self.asked, self.samples = False, 0, 0
+        self.digest: int | None = None  # of the latest batch, if the stream has a state
+        self._whole = bookmark is None and not batches  # all samples of the pass come by here
+        self._length = loader.length()
+        self._states: deque[Bookmark] = deque([bookmark] if bookmark else [], maxlen=max(loader.workers, 1) + 1)
+        self._digests: deque[int] = deque(maxlen=max(loader.workers, 1))
+        self._start(bookmark)
+
+    def _start(self, bookmark: Bookmark | None) -> None:
+        loader = self._loader
+        own_state = loader.keeps_own_state and self._trains
+        link = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
+        link.delivered = deque() if loader.copy is not None else None
+        self._reader = LoaderReader(loader, link)
+        self._scope: AbstractContextManager[None] = nullcontext()
+        if not isinstance(loader.outer, Sequence):
+            self._scope = IsolatedRng(link.settings.seed)
+        # A strategy's wrapper may have read far ahead, so the loader's state is not that after the batch.
+        self._keeper = StateKeeper(loader.loader, loader.stream) if own_state else None
+        self._state = bookmark.state.workers[0] if bookmark else WorkerState()
+        if loader.copy is not None and not loader.continuous:
+            loader.copy.rewind()
+        with self._scope:
+            if self._keeper is not None and self._state.saved is not None:
+                self._keeper.load(self._state.saved)
+            if not self.at_length():
+                self._reader.start()
+                for _ in range(self._state.behind if self._keeper else 0):
+                    self._reader.read()
+
+    def at_length(self) -> bool:
+        done, loader = self.position.batches, self._loader.loader
+        if self._length is None or done < self._length:
+            return False
+        if not is_torch_loader(loader) or loader.drop_last or (not self._whole and not self.samples):
+            return True
+        if self._loader.state_holder is not None and done == self._length and self.samples % self._loader.batch_size:
+            return False  # a short batch was its last: let it see its end, where it may reset its state
+        # Each worker of a stream can end on a short batch, so its samples take more batches than `len(loader)`.
+        return done + 1 >= self._length + loader.num_workers or not 0 < self.samples < (length_of(loader.dataset) or 0)
+
+    def read(self) -> Batch | None:
+        if self.finished or self.at_length():
+            return None
+        self.asked += 1
+        with self._scope:
+            try:
+                delivery = self._delivery(self._reader.read())
+            except StopIteration:
+                self.finished = True
+                return None
+        data, position = delivery.batch, self.position
+        samples, done = delivery.samples or likely_rows(data), position.batches + 1
+        self.samples += samples
+        if done == position.stream.skipped[1] + 1 and self._trains:
+            position = self._with_head(position, data)
+        if delivery.state is not None and any(worker.saved for worker in delivery.state.workers):
+            position = position._replace(stream=position.stream._replace(bookmark=self._bookmark(done, delivery)))
+        self.position = position._replace(batches=done)
+        if done <= 2:
+            self._loader.check.workers(done - 1, data)
+        return Batch(data, samples, self.position, self.at_length())
+
+    def _delivery(self, data: Any) -> Delivery:
+        link, loader = self._reader.link, self._loader
+        made = link.delivered.popleft() if link.delivered else Delivery(data)
+        if not (self._reader.direct or made.batch is data or not link.delivered):
+            link.delivered = None  # it would only grow
+        if self._keeper is None or loader.outer is not loader.loader:
+            return Delivery(data, made.samples, made.state)
+        saved = self._keeper.after_batch()
+        self._state = WorkerState(saved) if saved else WorkerState(self._state.saved, self._state.behind + 1)
+        return Delivery(data, made.samples, StreamState((self._state,)))
+
+    def _with_head(self, position: Position, data: Any) -> Position:
+        notes = [splitter.notes.first() for splitter in self._loader.splitters if splitter.notes]
+        first_item = fingerprint(notes[0][0]) if notes and notes[0] else None
+        return position._replace(head=fingerprint(data), stream=position.stream._replace(first_item=first_item))
+
+    def _bookmark(self, done: int, delivery: Delivery) -> Bookmark | None:
+        assert delivery.state is not None
+        self.digest = fingerprint(delivery.batch, sampled=True)
+        self._states.append(Bookmark(done, delivery.state))
+        self._digests.append(self.digest)
+        if len(self._states) != self._states.maxlen:
+            return self._states[0] if self._states[0].digests else None
+        return self._states[0]._replace(digests=tuple(self._digests))
+
+    @property
+    def dropped(self) -> int:
+        """What ``drop_last`` has cut off."""
+        loader, seen = self._loader.loader, self._reader.link.dropped
+        if is_torch_loader(loader) and loader.drop_last and self._whole and self.samples and self.at_length():
+            return max(seen, (length_of(loader.dataset) or 0) - self.samples) * (not self._loader.continuous)
+        return seen
+
+    def close(self) -> None:
+        self._reader.close(keep_workers=self._loader.continuous)

@@ -1,0 +1,114 @@
+"""`shard`: split a stream over ranks and workers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lightning_data.loaders.streams.native_splits import is_split_throughout
+from lightning_data.loaders.streams.splitter import Splitter
+from lightning_data.loaders.streams.striding import WatchedInfo
+from lightning_data.objects.parts import datasets_in, has_state, is_torch_loader
+
+T = TypeVar("T")
+
+
+def shard(iterable_dataset: Iterable[T]) -> IterableDataset[T]:
+    """Splits a stream over ranks and workers, so that each item comes once per epoch.
+
+    The result forwards ``set_epoch`` and other attributes. Its length, if the stream has one, is this rank's share.
+
+    Args:
+        iterable_dataset: An ``IterableDataset``, or any other iterable.
+
+    Example:
+        >>> loader = DataLoader(shard(stream), batch_size=32, num_workers=4)
+    """
+    stream: Any = iterable_dataset
+    if isinstance(stream, DataLoader):
+        raise TypeError("`shard` takes the dataset, not its loader. Write `DataLoader(shard(dataset), ...)`.")
+    if not isinstance(iterable_dataset, Iterable):
+        raise TypeError(
+            f"`shard` takes an `IterableDataset` or another iterable, and a `{type(stream).__name__}` has no"
+            " `__iter__`. An indexable dataset is split without it: write `DataLoader(dataset, ...)`."
+        )
+    if isinstance(stream, ShardedStream) or is_split_throughout(stream):
+        return stream
+    return _KINDS[hasattr(stream, "__len__"), has_state(stream)](stream)
+
+
+class ShardedStream(IterableDataset[T]):
+    _splitter: Splitter
+
+    def __init__(self, source: Iterable[T]) -> None:
+        vars(self)["_splitter"] = Splitter(source)
+
+    def __iter__(self) -> Iterator[T]:
+        return self._splitter.items()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._splitter.set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_splitter" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._splitter.source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._splitter.writes += 1
+        setattr(self._splitter.source, name, value)
+
+
+class SizedShardedStream(ShardedStream[T]):
+    def __len__(self) -> int:
+        return self._splitter.length()
+
+
+class StatefulShardedStream(ShardedStream[T]):
+    """From Python 3.12 on, torchdata does not see these through ``__getattr__``."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._splitter.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._splitter.load_state_dict(state)
+
+
+class SizedStatefulShardedStream(SizedShardedStream[T], StatefulShardedStream[T]):
+    pass
+
+
+_KINDS: dict[tuple[bool, bool], type[ShardedStream[Any]]] = {
+    (False, False): ShardedStream,
+    (True, False): SizedShardedStream,
+    (False, True): StatefulShardedStream,
+    (True, True): SizedStatefulShardedStream,
+}
+
+
+def stream_of(loader: Any) -> Any:
+    return loader.dataset if is_torch_loader(loader) else loader
+
+
+def sharded_in(loader: Any) -> list[tuple[Splitter, ShardedStream[Any]]]:
+    return [(part._splitter, part) for part in datasets_in(stream_of(loader)) if isinstance(part, ShardedStream)]
+
+
+def splitters_of(loader: Any) -> list[Splitter]:
+    return [splitter for splitter, _ in sharded_in(loader)]
+
+
+@dataclass
+class WatchedInit:
+    """Notices a ``worker_init_fn`` that narrows the stream to its worker, as the example in torch's manual does."""
+
+    splitters: list[Splitter]
+    worker_init_fn: Callable[[int], None]
+
+    def __call__(self, worker: int) -> None:
+        info, writes = WatchedInfo(get_worker_info()), [splitter.writes for splitter in self.splitters]
+        with info.shown():
+            self.worker_init_fn(worker)
+        for splitter, before in zip(self.splitters, writes, strict=True):
+            splitter.split_by_init = info.counted and splitter.writes > before

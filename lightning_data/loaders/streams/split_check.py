@@ -1,0 +1,139 @@
+"""Checks, as its batches pass, whether a stream is split."""
+
+from typing import Any
+
+from lightning_data.loaders.context import Context
+from lightning_data.loaders.streams import webdataset
+from lightning_data.loaders.streams.item_notes import Sighting, compare
+from lightning_data.loaders.streams.splitter import Splitter
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import datasets_in
+from lightning_data.randomness.global_rng import SeededRng
+from lightning_data.ranks.base import Ranks
+from lightning_data.report.stats import Split
+
+
+class SplitCheck:
+    """Owns what has been found. The first batches are compared in one pass only."""
+
+    def __init__(self, context: Context, splitters: list[Splitter], workers: int, needed: bool = True) -> None:
+        self._context, self._splitters, self._workers = context, splitters, workers
+        self._ranks_due = needed and context.replicas > 1
+        self._digests: list[int] = []
+        self.same_on_all_ranks = False
+
+    def warn_unsplit(self, finding: str) -> None:
+        context, self.same_on_all_ranks, self._ranks_due = self._context, True, False
+        context.stats.split = Split.SAME
+        context.warn(
+            "unsplit",
+            f"{finding}, so each sample of {context.name} is used {context.replicas} times per epoch. Split a stream"
+            " with `DataLoader(lightning_data.shard(dataset), ...)`, and any other iterable with"
+            " `lightning_data.shard(iterable)`. One that splits itself must be built where ranks exist: in a hook, or"
+            " in a callable passed to the Trainer.",
+        )
+
+    def archives(self) -> None:
+        """A collective. A library's split is right only if every reader splits the same list."""
+        streams = datasets_in(*(splitter.stream() for splitter in self._splitters))
+        pipelines = list(filter(webdataset.is_pipeline, streams))
+        if not self._splitters or self._context.replicas * max(self._workers, 1) == 1:
+            return
+        orders = []
+        for reader in (0, 1):  # twice, under other seeds, as for two workers
+            with SeededRng(reader if any(splitter.is_native for splitter in self._splitters) else 0):
+                orders.append(tuple(map(webdataset.archive_order, pipelines)))
+        if len({order for both in self._context.ranks.gather(orders) for order in both}) > 1:
+            raise RuntimeError(
+                f"The webdataset pipeline in {self._context.name} gives each rank or worker another order of archives"
+                " before it splits them, so some would be read twice and others not at all. Shuffle with"
+                " `wds.detshuffle(seed=...)` and one seed for all ranks, or move the shuffle after `split_by_worker`."
+            )
+
+    def first_batch(self, ranks: Ranks, data: list[Any]) -> bool:
+        """A collective. ``data`` has the batch, if any. Returns whether the split has changed."""
+        if not self._ranks_due or ranks.size == 1:
+            return False
+        self._ranks_due = False
+        digest = fingerprint(data[0]) if data and not self._splitters else None
+        replicas = self._of_replicas(ranks, (digest, [each.notes.first() for each in self._splitters if each.notes]))
+        if len(replicas) < 2:
+            return False
+        if self._splitters:
+            sightings = zip(*(seen for _, seen in replicas), strict=False)
+            changed = [self._check_source(*each) for each in zip(self._splitters, sightings, strict=False)]
+            return any(changed)
+        if digest is not None and all(each == digest for each, _ in replicas):
+            self.warn_unsplit("All ranks got the same first batch")
+        return False
+
+    def _of_replicas(self, ranks: Ranks, value: Any) -> list[Any]:
+        return list(dict(ranks.gather((self._context.rank, value))).values())
+
+    def _check_source(self, splitter: Splitter, seen: tuple[Sighting, ...]) -> bool:
+        verdict, name = compare(list(seen)), self._context.name
+        if verdict == "different":
+            splitter.leave_ranks_alone()
+            self._context.stats.split = Split.UNKNOWN
+            self._context.warn(
+                "source",
+                f"The stream in {name} already gives each rank other items, so it is not split over ranks again and is"
+                " read anew. If it cannot start over, its first items are lost: remove the wrapper. If it does not"
+                " split itself, it shuffles with an unseeded generator and samples will repeat: shuffle with `random`,"
+                " `numpy.random` or `torch`, or with a generator kept as an attribute.",
+            )
+        elif verdict == "partly":
+            self._context.warn(
+                "source",
+                f"The items of the stream in {name} agree between ranks in some fields only. It is split as one stream"
+                " with random augmentation. If it already splits itself over ranks, samples are lost: remove the"
+                " wrapper.",
+            )
+        return verdict == "different"
+
+    def later_items(self, ranks: Ranks) -> None:
+        """A collective."""
+        if not self._splitters or ranks.size == 1:
+            return
+        own = [
+            {0: each.notes.first(), **each.notes.later()} if each.notes and each.strides else {}
+            for each in self._splitters
+        ]
+        for windows in zip(*self._of_replicas(ranks, own), strict=False):
+            for start in sorted(set(windows[0]).intersection(*windows)):
+                if len(windows) > 1 and compare([each[start] for each in windows]) == "different":
+                    self._context.warn(
+                        "diverged",
+                        f"The stream in {self._context.name} gave all ranks the same items at first, and gives them"
+                        f" different ones near item {start}, so samples are repeated or missed. Make it the same on"
+                        " every rank: sort its files, seed its shuffling, and do not skip items on one rank alone.",
+                    )
+
+    def workers(self, number: int, data: Any) -> None:
+        """Given the first two batches. Workers take turns, so those are equal if each worker reads the whole stream."""
+        context = self._context
+        if self._workers < 2 or len(self._digests) != number:
+            return
+        self._digests.append(0 if self._splitters else fingerprint(data))
+        if number and not self._splitters and self._digests[0] == self._digests[1] != fingerprint([]):
+            context.stats.workers_repeat = True
+            context.warn(
+                "unsplit",
+                f"The first two workers of {context.name} gave the same batch, so each sample is used"
+                f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
+            )
+        elif number and any(map(_workers_disagree, self._splitters)):
+            context.warn(
+                "workers",
+                f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers` from"
+                " `get_worker_info()` without splitting by it, or it gives each worker another order. Let it split over"
+                " workers, or give it one order for all: do not seed by worker, time or process.",
+            )
+
+
+def _workers_disagree(splitter: Splitter) -> bool:
+    """Whether two workers read the same although the source seems to split, or the reverse."""
+    notes = splitter.notes
+    if notes is None or min(len(notes.first(0)), len(notes.first(1))) < 2:
+        return False
+    return compare([notes.first(0), notes.first(1)]) == ("same" if notes.splits_itself else "different")

@@ -1,0 +1,175 @@
+"""Chooses how one sharded stream is split, and carries a pass's seeds to all its readers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from lightning_data.loaders.streams.item_notes import ItemNotes
+from lightning_data.loaders.streams.native_splits import has_shard_method, is_one_pass_over_files, split_over_ranks
+from lightning_data.loaders.streams.striding import Place, Striding, WatchedInfo
+from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, length_of
+from lightning_data.order.keys import mix
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import IsolatedRng, RngState, SeededRng
+from lightning_data.ranks.distributed import is_initialized
+
+_EPOCH, _EPOCH_SEED, _SEED, _SKIP, _BY_RANK, _HELD_SEEDS = range(6)  # places on the board
+
+
+class Splitter:
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.place: Place | None = None
+        self.split_by_init = False  # a `worker_init_fn` has narrowed the source to its worker
+        self.writes = 0
+        self.notes: ItemNotes | None = None
+        self.held: Sequence[Any] = ()  # the generators in the source that are seeded alike for all readers
+        self._epoch: int | None = None
+        self._native: Any = None
+        self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
+        self._latest: Striding | None = None
+        self._loaded: dict[str, Any] | None = None
+
+    def bind(self, place: Place) -> None:
+        if self._board is None:
+            self.notes = ItemNotes()
+            with torch.inference_mode(False):  # it is written to outside it too
+                spare = [0] * len(generators_in(self.source))
+                self._board = torch.tensor([-1, 0, 0, 0, 1, *spare], device="cpu").share_memory_()
+        if place != self.place:
+            self.place, self._native = place, None
+
+    def begin_pass(self, seed: int, held: Sequence[Any], held_seeds: Sequence[int], skip: int = 0) -> None:
+        """The first ``skip`` items go to nobody."""
+        assert self._board is not None and self.notes is not None
+        board = self._board.numpy()
+        self.held = held[: len(board) - _HELD_SEEDS]
+        board[_SEED], board[_SKIP] = seed, skip
+        board[_HELD_SEEDS : _HELD_SEEDS + len(self.held)] = held_seeds[: len(self.held)]
+        self.notes.forget_later()
+
+    def split_again(self) -> None:
+        """After a change to the source, of which a library's split may be a copy."""
+        self._native = None
+
+    def leave_ranks_alone(self) -> None:
+        assert self._board is not None
+        self._board[_BY_RANK] = 0
+
+    def _where(self) -> Place:
+        if self.place is None:
+            return Place(dist.get_rank(), dist.get_world_size()) if is_initialized() else Place()
+        if self._board is None or self._board[_BY_RANK]:
+            return self.place
+        return replace(self.place, rank=0, replicas=1, blocks=False, exact=False)
+
+    def stream(self) -> Any:
+        """What is iterated: the source, or its own split over ranks."""
+        if self._native is None or self.place is None:
+            place = self._where()
+            self._native = split_over_ranks(self.source, place.rank, place.replicas, self.pass_seed)
+            if self._native is not None and self._native is not self.source and self._epoch is not None:
+                _tell(self._native, self._epoch)
+        return self.source if self._native is None else self._native
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the stream's library splits it."""
+        self.stream()
+        return self._native is not None
+
+    @property
+    def strides(self) -> bool:
+        """Whether we deal out the items, so that their order can be put together again."""
+        return not self.is_native and not has_shard_method(self.source) and self._where() == self.place
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if self._board is not None and get_worker_info() is None:
+            self._board[_EPOCH] = epoch
+        _tell(self.source, epoch)
+        if self._native is not None and self._native is not self.source:
+            _tell(self._native, epoch)
+
+    def seed_set_epoch(self, seed: int) -> None:
+        """For workers that learn of a new epoch only from the board."""
+        assert self._board is not None
+        self._board[_EPOCH_SEED] = seed
+
+    def length(self) -> int:
+        place, stream = self._where(), self.stream()
+        if self._native is None and has_shard_method(stream):
+            own = length_of(stream.shard(num_shards=place.replicas, index=place.rank))
+            if own is not None:
+                return own
+        if place.exact and place.replicas > 1 and self._native is not None and is_one_pass_over_files(stream):
+            raise TypeError("A rank's share of a stream that is split by files has no known length.")
+        total = len(self.source)
+        size = place.batch_size if place.blocks else 1
+        rounds, rest = divmod(total, size * place.replicas)
+        return rounds * size + min(max(rest - place.rank * size, 0), size)
+
+    def pass_seed(self) -> int:
+        if self._board is not None:
+            return int(self._board[_SEED])
+        info = get_worker_info()  # outside our Trainer
+        return mix(info.seed - info.id) if info and self._where().replicas == 1 else mix(self._epoch or 0)
+
+    def items(self) -> Iterator[Any]:
+        info, place, board = get_worker_info(), self._where(), self._board
+        if info is not None and board is not None and board[_EPOCH] not in (-1, self._epoch or 0):
+            with SeededRng(int(board[_EPOCH_SEED])):
+                self.set_epoch(int(board[_EPOCH]))
+        worker, workers = (info.id, info.num_workers) if info and not self.split_by_init else (0, 1)
+        stream, seed = self.stream(), self.pass_seed()
+        loaded, self._loaded = self._loaded, None
+        if self._native is not None or (board is None and place.replicas * workers == 1):
+            return iter(stream)
+        striding = self._latest = Striding(IsolatedRng(seed), place, worker, workers, self.split_by_init)
+        if loaded and loaded["random"]:
+            striding.count, striding.spent = loaded["count"], loaded["spent"]
+            striding.scope.continue_from(RngState(*loaded["random"]))
+        else:
+            loaded, striding.count = None, 0 if board is None else -int(board[_SKIP])
+            self._seed_held(seed)
+        if has_shard_method(stream):
+            part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
+            striding.place, striding.worker, striding.workers = Place(), 0, 1
+            return striding.items(part, WatchedInfo(info, id=0, num_workers=1, seed=seed))
+        noting = info.id if info else 0
+        notes = self.notes if noting < 2 else None
+        if loaded and notes is not None:  # ranks go on at different items, so they repeat their earlier verdict
+            notes.note(noting, 0, 0, 0, None if loaded["by_rank"] else self.place and self.place.rank, False)
+            notes = None
+        return striding.items(stream, WatchedInfo(info, seed=seed + worker), notes, noting)
+
+    def _seed_held(self, seed: int) -> None:
+        if self._board is None:
+            for number, held in enumerate(generators_in(self.source).values()):
+                generators.reseed(held, mix(seed, number))
+        else:
+            for held, own in zip(self.held, self._board[_HELD_SEEDS:].tolist(), strict=False):
+                generators.reseed(held, own)
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self._latest or Striding(IsolatedRng(0), Place())
+        random = latest.scope.state and list(latest.scope.state)
+        own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._where() == self.place}
+        return self._loaded or {"source": self.stream().state_dict(), **own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.stream().load_state_dict(state["source"])
+        self._loaded = state
+
+    def __getstate__(self) -> dict[str, Any]:
+        unbound = self.place is None and is_initialized()  # a spawned worker cannot ask for its rank
+        return {**vars(self), "place": self._where() if unbound else self.place}
+
+
+def _tell(stream: Any, epoch: int) -> None:
+    for part in filter(follows_epochs, datasets_in(stream)):
+        part.set_epoch(epoch)

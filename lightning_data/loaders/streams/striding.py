@@ -1,0 +1,140 @@
+"""Reads a whole stream and keeps one rank's and one worker's items.
+
+Every reader advances the stream under the same private random state, so a stream that shuffles is split correctly.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import ChainDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker  # the only way to change what `get_worker_info` returns
+
+from lightning_data.loaders.streams.item_notes import ITEMS, ItemNotes
+from lightning_data.randomness.global_rng import IsolatedRng, rng_lock
+
+_STEPS_BETWEEN_NOTES, _ITEMS_BETWEEN_NOTES = 32, 1024  # the greater counts; early in a pass they come more often
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    replicas: int = 1
+    batch_size: int = 1
+    blocks: bool = False  # ranks take whole batches in turn, instead of every n-th item
+    exact: bool = False  # every item must come, so a length that is a guess is worse than none
+    direct: bool = False  # the loader batches these very items, so a batch of them may be read in one go
+    runs_on: bool = False  # the next pass may begin where this one stops, which must so be one place on all ranks
+
+    def owner(self, position: int, workers: int) -> tuple[int, int]:
+        """Workers take whole batches in turn, so a rank's batches do not depend on their number."""
+        if self.blocks:
+            batch, rank = divmod(position // self.batch_size, self.replicas)
+            return rank, batch % workers
+        own, rank = divmod(position, self.replicas)
+        return rank, own // self.batch_size % workers
+
+
+class WatchedInfo:
+    """Worker info that notices whether the number of workers is read: the mark of code that splits over them."""
+
+    def __init__(self, info: Any, **changes: Any) -> None:
+        self._info, self._changes, self.counted = info, changes, False
+
+    def __getattr__(self, name: str) -> Any:
+        self.counted |= name == "num_workers"
+        return self._changes[name] if name in self._changes else getattr(self._info, name)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        before = torch_worker._worker_info
+        vars(torch_worker)["_worker_info"] = None if self._info is None else self
+        try:
+            yield
+        finally:
+            torch_worker._worker_info = before
+
+
+@dataclass
+class Striding:
+    """One iteration: a stream may be in two loaders at once."""
+
+    scope: IsolatedRng
+    place: Place
+    worker: int = 0
+    workers: int = 1
+    narrowed: bool = False  # a `worker_init_fn` has left only this worker's items in the stream
+    count: int = 0  # items read, less those that were consumed on another shape
+    spent: bool = False  # the source has ended, and may have rewound itself, but the pass has not
+
+    def items(self, stream: Any, info: WatchedInfo, notes: ItemNotes | None = None, noting: int = 0) -> Iterator[Any]:
+        """``noting`` is the worker whose window in ``notes`` this fills."""
+        source = _watched(stream, info, self.workers)
+        if notes is not None:
+            source = self._noted(source, info, notes, noting)
+        ended = self.spent
+        while not ended:
+            with rng_lock, self.scope, info.shown():
+                kept, ended = self._next_items(source, info)
+            self.spent = ended
+            yield from kept
+        self.spent = get_worker_info() is not None  # other workers may go on, and a restored worker is read again
+
+    def _next_items(self, source: Iterator[Any], info: WatchedInfo) -> tuple[list[Any], bool]:
+        place, kept = self.place, list[Any]()
+        wanted, alone = place.batch_size if place.direct else 1, place.replicas * self.workers == 1
+        for item in source:
+            position = self.count
+            self.count += 1
+            own, among = (0, 1) if info.counted else (self.worker, self.workers)
+            if position >= 0 and (alone or place.owner(position, among) == (place.rank, own)):
+                kept.append(item)
+                if len(kept) == wanted == 1 and not self._may_stop(position):
+                    kept = [copy.deepcopy(item)]  # the stream may refill it
+            if len(kept) >= wanted and self._may_stop(position):
+                return kept, False
+        return kept, True
+
+    def _may_stop(self, position: int) -> bool:
+        place = self.place
+        if place.runs_on and not place.blocks:
+            return (position + 1) % place.replicas == 0
+        return position > 0 or place.replicas == 1  # ranks need two items to compare
+
+    def _noted(self, source: Iterator[Any], info: WatchedInfo, notes: ItemNotes, worker: int) -> Iterator[Any]:
+        gap = max(_STEPS_BETWEEN_NOTES * self.place.replicas * self.place.batch_size, _ITEMS_BETWEEN_NOTES)
+        window = start = 0
+        for seen, item in enumerate(source):
+            if seen >= start:
+                notes.note(worker, window, start, seen - start, item, info.counted or self.narrowed)
+                if seen - start == ITEMS - 1:
+                    if worker or self.place.replicas == 1:
+                        yield item
+                        break
+                    window, start = window + 1, start + max(min(start // 2, gap), ITEMS)
+            yield item
+        else:
+            return
+        yield from source
+
+
+def _watched(stream: Any, info: WatchedInfo, workers: int) -> Iterator[Any]:
+    """While an item is out, ``info.counted`` says whether it comes from code that splits itself over workers."""
+    if getattr(type(stream), "__iter__", None) is ChainDataset.__iter__:
+        for member in stream.datasets:
+            info.counted = False
+            yield from _watched(member, info, workers)
+        return
+    split = None
+    for item in stream:
+        if split is False and info.counted and workers > 1:
+            warnings.warn(
+                f"`{type(stream).__name__}` begins to split itself over workers after its first items, and is taken to"
+                " do so from there on. If only a part of it does, wrap each of its parts in `shard(...)` instead.",
+                stacklevel=1,
+            )
+        split = info.counted
+        yield item

@@ -1,0 +1,19 @@
+"""Finds torchmetrics objects."""
+
+from collections.abc import Mapping
+from types import FunctionType, MethodType
+
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+
+from lightning_data.objects.walk import find
+
+
+def metrics_in(module: object, others: Mapping[str, object], stop: object) -> dict[str, Metric]:
+    """By name, as ``named_modules`` has those of the module. The search does not go through ``stop``."""
+
+    def enter(value: object) -> bool:
+        return value is not stop and not isinstance(value, Dataset | DataLoader | FunctionType | MethodType)
+
+    found = find({"": module, **others}, lambda value: isinstance(value, Metric), enter, depth=7)
+    return {path[2:] if path.startswith("..") else path: metric for path, metric in found.items()}

@@ -1,0 +1,38 @@
+"""One rank's counters for one loader. Iterators write them, the report reads them, and nothing is decided by them."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Split(Enum):
+    """How a loader is divided among ranks, and why. Programs rely on the first in the report; the second is prose."""
+
+    ALONE = "none", "one device"
+    SAMPLES = "samples", "by samples"
+    BATCHES = "batches", "by batches"
+    MEMBERS = "members", "each member by itself"
+    SHARD = "shard", "by shard()"
+    OWN = "own", "splits itself"
+    DISAGREES = "none", "whole: its sampler differs by rank"
+    OFF = "none", "whole: splitting is off"
+    SAME = "none", "whole: same data on all ranks"
+    UNKNOWN = "none", "whole: data differs by rank"
+
+
+@dataclass
+class LoaderStats:
+    name: str = ""
+    split: Split = Split.ALONE
+    workers: int = 0
+    stream: bool = False
+    sharded: bool = False
+    workers_repeat: bool = False  # each of them reads the whole stream
+    batches: int = 0
+    samples: int = 0
+    repeated: int = 0
+    dropped: int = 0
+    dropped_exact: bool = True
+    replaced: int = 0
+    waited: float = 0.0
+    waiting_since: float | None = None
+    elapsed: float = 0.0

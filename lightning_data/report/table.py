@@ -1,0 +1,102 @@
+"""The rows of the report, their advice, and the table that they print as."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from lightning_data.report.stats import LoaderStats, Split
+
+_LONG_WAIT = 0.1  # share of the time
+_SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
+_TIGHT_MEMORY = 90  # percent in use
+_COLUMNS = ("loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
+
+
+class Report(list[dict[str, Any]]):
+    """One plain dict for each stage and loader. Prints as a table."""
+
+    def __str__(self) -> str:
+        if not self:
+            return "No data has been loaded."
+        table = [_COLUMNS, *map(_cells, self)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+    __repr__ = __str__
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    shares = row["wait_share"]
+    waited = " ".join(f"{share:.0%}" for share in shares)
+    if len(shares) > 4:
+        waited = f"{min(shares):.0%} to {max(shares):.0%} (rank {shares.index(max(shares))})"
+    dropped = f"{row['dropped']}{'' if row['dropped_is_exact'] else '+'}"
+    cells = (
+        row["name"],
+        row["reason"],
+        row["samples"],
+        "?" if row["repeated"] is None else row["repeated"],
+        dropped,
+        row["workers_replaced"],
+        waited,
+        row["advice"] or "-",
+    )
+    return tuple(map(str, cells))
+
+
+def wait_share(waited: float, elapsed: float) -> float:
+    return min(waited / elapsed, 1.0) if elapsed > 0 else 0.0
+
+
+def summarise(
+    stage: str,
+    loader: int,
+    ranks: Sequence[int],
+    by_rank: Sequence[tuple[int, LoaderStats]],
+    threads: int,
+    local_ranks: int,
+) -> dict[str, Any]:
+    """``by_rank`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
+    replicas = list(dict(reversed(by_rank)).values())
+    row: dict[str, Any] = {
+        "stage": stage,
+        "loader": loader,
+        "name": by_rank[0][1].name,
+        "ranks": list(ranks),
+        "split": by_rank[0][1].split.value[0],
+        "reason": by_rank[0][1].split.value[1],
+        "samples": sum(stats.samples for stats in replicas),
+        "repeated": sum(stats.repeated for stats in replicas),
+        "dropped": sum(stats.dropped for stats in replicas),
+        "dropped_is_exact": all(stats.dropped_exact for stats in replicas),
+        "workers_replaced": sum(stats.replaced for _, stats in by_rank),
+        "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],
+    }
+    if by_rank[0][1].split is Split.SAME:
+        row["repeated"] = sum(stats.samples for stats in replicas[:-1])
+    elif by_rank[0][1].split in (Split.OFF, Split.DISAGREES):
+        row["repeated"] = None  # only the user knows whether the ranks overlap
+    if by_rank[0][1].workers_repeat and row["repeated"] is not None:
+        row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // by_rank[0][1].workers
+    slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
+    return {**row, "advice": _advice(row, slowest, threads, local_ranks)}
+
+
+def _advice(row: dict[str, Any], stats: LoaderStats, threads: int, local_ranks: int) -> str | None:
+    if stats.split is Split.SAME or stats.workers_repeat:
+        return "split it with shard()"
+    if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
+        return "if memory ran short, build the dataset with share()"
+    if max(row["wait_share"]) < _LONG_WAIT or stats.waited < _SLOW_BATCH * stats.batches:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = max(cores // local_ranks - 1, 1)
+    if stats.stream and not stats.sharded and stats.workers < 2:
+        return "raise num_workers, with shard() unless the stream splits itself"
+    if stats.workers < room:
+        return f"raise num_workers, up to {room}"
+    if stats.stream or threads:
+        return "raise num_workers, or make samples cheaper to load"
+    return "if samples wait on storage, set DataOptions(threads=16)"

@@ -1,0 +1,1 @@
+"""Lightning: the adapter to its private names, our loop classes, and launching."""

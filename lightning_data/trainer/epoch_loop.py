@@ -1,0 +1,246 @@
+"""The loop over one epoch's batches: opens the data after ``on_train_epoch_start``, and ends it properly."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from lightning_data.checkpoint.format import ResumePhase
+from lightning_data.checkpoint.tracker import Tracker
+from lightning_data.iteration.combined import CombinedIterator, StepBatch
+from lightning_data.iteration.group import LoaderGroup
+from lightning_data.iteration.members import Opener
+from lightning_data.loaders.batch import EmptyLoaderError
+from lightning_data.objects.overrides import override_method
+from lightning_data.report.table import wait_share
+from lightning_data.trainer.adapter import Adapter, adapter_of
+from lightning_data.trainer.combined_loader import FetcherSource
+from lightning_data.trainer.names import EpochLoopBase
+from lightning_data.trainer.resuming import stock_positions
+
+WAIT_METRIC = "data_wait_share"
+
+
+class EpochData:
+    """One epoch's steps, on their way to the fetcher. ``steps`` is None if all ran before the checkpoint."""
+
+    def __init__(self, adapter: Adapter, tracker: Tracker, group: LoaderGroup, steps: CombinedIterator | None) -> None:
+        self._adapter, self._tracker, self._group, self._steps = adapter, tracker, group, steps
+        self.taken = 0  # in this process
+        self.ran_out = False  # where no batch had been marked as the last
+
+    def __iter__(self) -> Iterator[StepBatch]:
+        steps, length = self._steps, self._adapter.fit_loop.length
+        for step in steps or ():
+            self.taken += 1
+            if not step.last:
+                length.make_room(step.number + 2)
+            self._tracker.batch_taken(step.positions, step.last)
+            yield step
+            if step.last:
+                return
+            del step
+        if steps is not None and steps.number:
+            self.ran_out = True
+        elif steps is not None:
+            self._tell_of_no_batch(steps)
+
+    def _tell_of_no_batch(self, steps: CombinedIterator) -> None:
+        names = " or ".join(loader.name for loader in steps.empty_loaders())
+        if not self._adapter.counters().total_batches:
+            raise EmptyLoaderError(
+                f"{names} is empty: it gave no batch. Check its source and filters; with `drop_last=True`, each worker"
+                " needs a full batch. To skip training on purpose, pass `limit_train_batches=0`."
+            )
+        self._group.loaders[0].context.warn(
+            "empty",
+            f"{names} gave no batch in epoch {self._adapter.current_epoch}. If it is a generator, it can be read only"
+            " once: use a `DataLoader`, or an object whose `__iter__` starts over.",
+        )
+
+    def close(self) -> None:
+        if self._steps is not None:
+            self._group.starts = list(self._steps.close())
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+class EpochLoopMixin(EpochLoopBase):
+    _data: EpochData | None = None
+    _tracker: Tracker
+    _fetcher: Any = None
+    _forced_validation: bool | None = None
+    _validated_at = -1
+    _step: Any = None
+    _numbered = False  # `_step` takes `batch_idx`
+
+    def run(self, data_fetcher: Any) -> None:
+        adapter, trainer = adapter_of(self.trainer), self.trainer
+        fit, run, resuming = adapter.fit_loop, adapter.run, adapter.fit_loop.resuming
+        assert fit.tracker is not None
+        self._tracker, self._validated_at, started = fit.tracker, -1, perf_counter()
+        stats = [each for (stage, _), each in run.stats.items() if stage == "train"]
+        before = sum(each.waited for each in stats), stats[0].elapsed
+        try:
+            with _saving_last(adapter):
+                super().run(data_fetcher)
+            assert self._data is not None
+            if self._data.ran_out and not isinstance(data_fetcher, adapter.lightning.IterFetcher):
+                self._end_late(data_fetcher)
+            stopping = trainer.should_stop or self.global_step >= trainer.max_steps >= 0
+            if stopping and not self.batch_progress.is_last_batch:
+                self._tracker.stopped()
+            taken = self._data.taken
+        except BaseException:
+            self._tracker.stopped()
+            raise
+        finally:
+            if self._data is not None:
+                self._data.close()
+            self._step = self._data = None
+            self._tracker.data_closed()
+            run.add_time("train", perf_counter() - started)
+        if resuming is not None and not taken:
+            resuming.after_empty_epoch()
+        else:
+            self._log_wait(wait_share(sum(each.waited for each in stats) - before[0], stats[0].elapsed - before[1]))
+
+    def _log_wait(self, share: float) -> None:
+        if self.trainer.loggers and vars(self.trainer)["log_every_n_steps"]:
+            worst = adapter_of(self.trainer).run.ranks.all_reduce_max([round(share * 1000)])[0] / 1000
+            metrics = {WAIT_METRIC: worst, "epoch": self.trainer.current_epoch}
+            for logger in self.trainer.loggers:
+                logger.log_metrics(metrics=metrics, step=max(self._batches_that_stepped - 1, 0))
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        adapter = adapter_of(self.trainer)
+        fit, resuming, loaders = adapter.fit_loop, adapter.fit_loop.resuming, adapter.fit_loop.loaders
+        assert loaders is not None
+        group, limit, steps = loaders.group, fit.length.limit, None
+        positions = group.in_epoch(adapter.epoch) if resuming is None else resuming.positions(group)
+        if resuming is None and self.restarting:
+            positions, limit = stock_positions(adapter, group, positions), min(limit, fit.max_batches)
+        done, finished = self.batch_progress.current.ready, resuming is not None and resuming.finished
+        if finished:
+            group.starts = positions
+        else:
+            looks_ahead = not isinstance(data_fetcher, adapter.lightning.IterFetcher)
+            # Without foresight, the gradients of an epoch's last batches would be left over.
+            opener = Opener(adapter.run.ranks, look_ahead=looks_ahead, foresee=self.trainer.accumulate_grad_batches > 1)
+            positions = group.seed_epoch(positions)
+            steps = CombinedIterator(group.loaders, positions, group.mode, opener, limit, done)
+        self._data, self._fetcher = EpochData(adapter, self._tracker, group, steps), data_fetcher
+        source = FetcherSource(adapter, loaders)
+        data_fetcher.setup(source)
+        iter(data_fetcher)
+        source.drive(data_fetcher, iter(self._data), done, fit.max_batches)
+        adapter.profile_fetches(data_fetcher, self._on_before_fetch, self._on_after_fetch)
+        if resuming is not None:
+            resuming.after_opening()
+            self._data.ran_out = not finished and done >= fit.max_batches  # another shape may leave nothing
+        fit.resuming = None
+        self._tracker.data_opened(positions, finished)
+        if resuming is not None and resuming.phase in (ResumePhase.VALIDATION, ResumePhase.STEP_END):
+            self._tracker.step_resumed()
+            self._finish_step(data_fetcher, resuming.phase is ResumePhase.VALIDATION and self._should_check_val_epoch())
+            self._batches_that_stepped -= resuming.counts_step_twice
+
+    def advance(self, data_fetcher: Any) -> None:
+        self._tracker.step_starting(self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0)
+        try:
+            super().advance(data_fetcher)
+        except StopIteration:
+            self._tracker.step_ended(counted=True)
+            raise
+
+    def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: Any, batch_idx: int) -> OrderedDict[str, Any]:
+        """Lightning reads the step's signature for every batch. Reading it once pays for seeding them."""
+        step = self.trainer.lightning_module.training_step
+        if step != self._step:
+            self._step, self._numbered = step, len(super()._build_kwargs(OrderedDict(), batch, batch_idx)) > 1
+        kwargs["batch"] = batch
+        if self._numbered:
+            kwargs["batch_idx"] = batch_idx
+        return kwargs
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        logged = self._batches_that_stepped
+        try:
+            super().on_advance_end(data_fetcher)
+        finally:
+            self._tracker.step_ended(counted=self._batches_that_stepped > logged)
+
+    def _finish_step(self, data_fetcher: Any, validate: bool) -> None:
+        self._forced_validation = validate
+        try:
+            self.on_advance_end(data_fetcher)
+        finally:
+            self._forced_validation = None
+
+    def _end_late(self, data_fetcher: Any) -> None:
+        group = adapter_of(self.trainer).run.groups["train"]
+        assert self._data is not None
+        self._data.close()
+        self._tracker.batch_taken(group.starts, last=True)
+        self.batch_progress.is_last_batch = True
+        self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if self._validated_at != self.batch_progress.current.ready and self._should_check_val_fx(data_fetcher):
+            self._batches_that_stepped -= 1  # the step has been counted
+            self._tracker.step_resumed()
+            self._finish_step(data_fetcher, validate=True)
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        if self._forced_validation is not None:
+            return self._forced_validation
+        if super()._should_check_val_fx(data_fetcher):
+            return True
+        if not self.batch_progress.is_last_batch:
+            return False
+        adapter = adapter_of(self.trainer)
+        cut_short = self.batch_progress.current.ready < (
+            adapter.fit_loop.length.limited or adapter.fit_loop.max_batches
+        )
+        by_fraction = not adapter.validates_by_time and isinstance(self.trainer.val_check_interval, float)
+        return cut_short and by_fraction and self._should_check_val_epoch()
+
+    def validation_is_scheduled(self) -> bool:
+        """Whether this step is followed by a validation in a run that is not told to stop."""
+        stopping, self.trainer.should_stop = self.trainer.should_stop, False
+        try:
+            return self._should_check_val_fx(self._fetcher)
+        finally:
+            self.trainer.should_stop = stopping
+
+    def validation_starting(self) -> None:
+        if self._data is not None:
+            self._tracker.validation_starting()
+            self._validated_at = self.batch_progress.current.ready
+
+
+@contextmanager
+def _saving_last(adapter: Adapter) -> Iterator[None]:
+    """Runs checkpoint callbacks after the module's ``on_train_batch_end``, as Lightning does at an epoch's end.
+
+    Otherwise what that hook does, such as updating an average of the weights, would be lost for the saved step.
+    """
+    due: list[Callable[[], None]] = []
+
+    def put_off(hook: Callable[..., Any], *args: Any) -> None:
+        due.append(partial(hook, *args))
+
+    def save_first(following: Callable[[], None]) -> None:
+        while due:
+            with adapter.as_in_hook("on_train_batch_end"):
+                due.pop(0)()
+        following()
+
+    with ExitStack() as stack:
+        callbacks = adapter.trainer.checkpoint_callbacks
+        if callbacks and adapter.lightning.is_overridden("on_train_batch_end", adapter.module):
+            stack.enter_context(override_method(*adapter.after_batch_hooks(), save_first))
+            for callback in callbacks:
+                stack.enter_context(override_method(callback, "on_train_batch_end", put_off))
+        yield

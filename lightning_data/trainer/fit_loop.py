@@ -1,0 +1,129 @@
+"""The loop over epochs: when training loaders are built, and how an epoch starts and ends."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, cast
+
+from lightning_data.checkpoint.format import ResumePhase
+from lightning_data.checkpoint.tracker import Tracker
+from lightning_data.trainer.adapter import Adapter, adapter_of
+from lightning_data.trainer.building import Builder
+from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
+from lightning_data.trainer.epoch_length import EpochLength
+from lightning_data.trainer.names import FitLoopBase
+from lightning_data.trainer.resuming import Resuming
+
+
+class FitLoopMixin(FitLoopBase):
+    tracker: Tracker | None = None  # once `fit` has begun in this process
+    resuming: Resuming | None = None  # until its epoch's data is open
+    final_state: dict[str, Any] | None = None  # of all ranks, when `fit` ended
+    length: EpochLength
+    _planned: float | None = None  # the epoch's length when `estimated_stepping_batches` was read
+    _skips_end = False
+
+    @property
+    def adapter(self) -> Adapter:
+        return adapter_of(self.trainer)
+
+    @property
+    def loaders(self) -> LoadersMixin | None:
+        return cast(LoadersMixin | None, self._combined_loader)
+
+    def forget_loaders(self) -> None:
+        self._combined_loader = None
+
+    def begin_fit(self) -> None:
+        self.tracker, self.resuming, self.final_state, self._planned = Tracker(self.adapter), None, None, None
+
+    def run(self) -> None:
+        if self.resuming is not None:
+            self.resuming.before_run()
+        super().run()
+
+    @property
+    def done(self) -> bool:
+        if self.resuming is not None and self.resuming.phase is ResumePhase.VALIDATION:
+            return False  # even at `max_steps`
+        return super().done
+
+    def setup_data(self, process: Callable[[Any], Any] | None = None) -> None:
+        trainer, adapter, lightning = self.trainer, self.adapter, self.adapter.lightning
+        if self._combined_loader is not None and not self._should_reload_train_dl:
+            return
+        if trainer.limit_train_batches == 0 or not lightning.is_overridden("training_step", adapter.module):
+            return
+        tracker = self.tracker or Tracker(adapter)
+        random = tracker.random()
+        loaders = self._combined_loader = Builder(adapter, "train", pad=True, process=process).build(self._data_source)
+        tracker.loaders_built(random)
+        self._last_train_dl_reload_epoch = trainer.current_epoch
+        fetcher = self._data_fetcher = lightning.select_fetcher(trainer, lightning.RunningStage.TRAINING)
+        fetcher.setup(FetcherSource())
+        self.length = EpochLength(adapter, loaders.group)
+        self.length.measure(first=tracker.epoch_start is None)
+        if adapter.validates_by_time:
+            adapter.start_validation_clock(time.monotonic())
+        interval = vars(trainer)["log_every_n_steps"]
+        if trainer.loggers and self.max_batches < interval and not vars(trainer)["fast_dev_run"]:
+            lightning.warn(
+                f"The number of training batches ({self.max_batches}) is smaller than the logging interval"
+                f" Trainer(log_every_n_steps={interval}). Set a lower value for log_every_n_steps if you want to see"
+                " logs for the training epoch.",
+                category=lightning.PossibleUserWarning,
+            )
+
+    def note_estimate(self, steps: float) -> None:
+        if self.loaders is not None and self.length.empty is not None:
+            raise self.length.empty
+        if self.loaders is not None and self._planned is None and steps != self.max_steps:
+            self._planned = self.length.limited
+
+    def on_advance_start(self) -> None:
+        resuming, tracker, epoch = self.resuming, self.tracker, self.adapter.epoch
+        if resuming is None:
+            self.setup_data()
+        loaders, builder = self.loaders, Builder(self.adapter, "train", pad=True)
+        assert loaders is not None and tracker is not None
+        builder.follow_swaps(loaders)
+        with nullcontext() if resuming is None else resuming.starting_epoch():
+            tracker.epoch_starting()
+            if resuming is None or not resuming.finished:
+                loaders.group.set_epoch(epoch)
+            self.length.measure()
+            loaders.hide_once()
+            super().on_advance_start()
+            tracker.epoch_started()
+        loaders = self.loaders or loaders  # a Tuner's callback may have built new ones
+        for loader in builder.follow_swaps(loaders):
+            loader.set_epoch(epoch)
+        self.length.measure()  # again: `on_train_epoch_start` may have changed the data
+        if self.length.empty is not None and not (resuming and resuming.finished):
+            raise self.length.empty
+        if self._planned not in (None, self.length.limited) and self.length.limited is not None:
+            self._warn_of_new_length()
+
+    def _warn_of_new_length(self) -> None:
+        if ("fit", "length") not in self.adapter.run.warned:
+            self.adapter.run.warned.add(("fit", "length"))
+            self.adapter.lightning.warn(
+                f"`estimated_stepping_batches` was read when an epoch had {self._planned} batches, and epoch"
+                f" {self.adapter.epoch} has {self.length.limited}. Schedulers that were planned with it will end too"
+                " early or too late. Give them the real number of steps, for example through `max_steps`."
+            )
+
+    def skip_next_epoch_end(self) -> None:
+        self._skips_end = True
+
+    def on_advance_end(self) -> None:
+        adapter, skips, self._skips_end = self.adapter, self._skips_end, False
+        assert self.tracker is not None
+        if skips:
+            self.tracker.metrics.reset()
+            adapter.skip_epoch_end()
+            return
+        self.tracker.epoch_ending()
+        with adapter.training_results.at_epoch_end(adapter), adapter.val_loop.gathering_unevenly():
+            super().on_advance_end()
+        self.tracker.epoch_ended()

@@ -1,0 +1,72 @@
+"""Our classes over those of ``lightning.pytorch``. They keep its names, which its profilers print."""
+
+# mypy: disable-error-code="misc, name-defined, assignment"
+
+from typing import Unpack
+
+import lightning.pytorch as pl
+
+from lightning_data.options import DataOptions
+from lightning_data.trainer.arguments import TrainerArguments, with_arguments_of
+from lightning_data.trainer.checkpoints import CheckpointsMixin
+from lightning_data.trainer.combined_loader import LoadersMixin
+from lightning_data.trainer.epoch_loop import EpochLoopMixin
+from lightning_data.trainer.evaluation_loop import EvaluationLoopMixin
+from lightning_data.trainer.fit_loop import FitLoopMixin
+from lightning_data.trainer.names import Lightning
+from lightning_data.trainer.prediction_loop import PredictionLoopMixin
+from lightning_data.trainer.results import ResultsMixin
+from lightning_data.trainer.starting import ConnectorMixin
+from lightning_data.trainer.trainer import TrainerMixin, entry
+
+_STOCK = Lightning(pl.__name__)
+
+
+class _DataConnector(ConnectorMixin, _STOCK.Connector): ...
+
+
+class _CheckpointConnector(CheckpointsMixin, _STOCK.Checkpoints): ...
+
+
+class _FitLoop(FitLoopMixin, _STOCK.FitLoop): ...
+
+
+class _TrainingEpochLoop(EpochLoopMixin, _STOCK.EpochLoop): ...
+
+
+class _EvaluationLoop(EvaluationLoopMixin, _STOCK.EvaluationLoop): ...
+
+
+class _PredictionLoop(PredictionLoopMixin, _STOCK.PredictionLoop): ...
+
+
+class _ResultCollection(ResultsMixin, _STOCK.Results): ...
+
+
+class _Loaders(LoadersMixin, _STOCK.CombinedLoader): ...
+
+
+class Trainer(TrainerMixin, pl.Trainer):
+    """Lightning's Trainer, with loaders that mean the same on any number of devices. Takes ``data`` in addition."""
+
+    _lightning = _STOCK
+    _parts = (
+        _DataConnector,
+        _CheckpointConnector,
+        _FitLoop,
+        _TrainingEpochLoop,
+        _EvaluationLoop,
+        _PredictionLoop,
+        _ResultCollection,
+    )
+    _loaders = _Loaders
+
+    @with_arguments_of(pl.Trainer.__init__)
+    def __init__(self, *, data: DataOptions = DataOptions(), **kwargs: Unpack[TrainerArguments]) -> None:
+        super().__init__(**kwargs)
+        self._attach(data)
+
+    fit = entry(pl.Trainer.fit)
+    validate = entry(pl.Trainer.validate)
+    test = entry(pl.Trainer.test)
+    predict = entry(pl.Trainer.predict)

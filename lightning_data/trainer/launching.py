@@ -1,0 +1,105 @@
+"""Gets a run into spawned ranks, and its report and predictions back out."""
+
+import copy
+import os
+import pickle
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
+from lightning_data.workers.open_files import read_only_files, reopen
+from lightning_data.workers.shipping import Shipper
+
+
+class _Parcel:
+    """All that a rank needs, in one pickle of ours, so that what the model and the loaders share stays shared."""
+
+    def __init__(self, start: Callable[..., Any], trainer: Any, function: Any, args: Any, kwargs: Any) -> None:
+        self._start, self._contents = start, (trainer, function, args, kwargs)
+        self._files = read_only_files()
+
+    def __call__(self, index: int, _trainer: Any, _function: Any, _args: Any, _kwargs: Any, *rest: Any) -> Any:
+        reopen(self._files)
+        return self._start(index, *self._contents, *rest)
+
+    def __reduce__(self) -> Any:
+        try:
+            return _unpack, (Shipper.dumps((self._start, *self._contents)),)
+        except UnpicklableError as error:
+            raise UnpicklableError(
+                f"Cannot send {self._culprit()} to the spawned ranks: {error}. Let each rank build it: pass a callable,"
+                " as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a loader"
+                " hook."
+            ) from error
+
+    def _culprit(self) -> str:
+        _, function, args, _ = self._contents
+        for name, value in zip(function.__code__.co_varnames[1:], args, strict=False):
+            try:
+                Shipper.dumps(value)
+            except UnpicklableError:
+                return f"`{name}` (a `{type(value).__name__}`)"
+        return "the Trainer, with its callbacks and loggers,"
+
+
+def _unpack(data: bytes) -> _Parcel:
+    return _Parcel(*pickle.loads(data))
+
+
+class _AtHome:
+    """Is the Trainer for the launcher in this process, and nothing once pickled: the parcel has the real one."""
+
+    def __init__(self, trainer: Any) -> None:
+        vars(self)["_trainer"] = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._trainer, name, value)
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+def _launch(launcher: Any, function: Any, *args: Any, trainer: Any, **kwargs: Any) -> Any:
+    del launcher.launch
+    sender = copy.copy(launcher)
+    # The launcher pickles this method and its arguments with plain pickle.
+    sender._wrapping_function = _Parcel(launcher._wrapping_function, trainer, function, args, kwargs)
+    sender.procs = launcher.procs
+    try:
+        return sender.launch(None, trainer=_AtHome(trainer))
+    finally:
+        del sender._wrapping_function
+        vars(launcher).update(vars(sender))
+
+
+@contextmanager
+def launching(trainer: Any) -> Iterator[Path]:
+    """Yields the path where local rank 0 leaves its results.
+
+    The launcher's own queue is read only after the ranks have ended, so a large result would hang it.
+    """
+    launcher = trainer.strategy.launcher
+    path = Path(tempfile.gettempdir(), f"lightning_data-{secrets.token_hex(16)}")
+    launcher.launch = partial(_launch, launcher)
+    try:
+        yield path
+    finally:
+        vars(launcher).pop("launch", None)
+        path.unlink(missing_ok=True)
+
+
+def leave_results(path: Path, results: object) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+        CopyingPickler(file).dump(results)
+
+
+def read_results(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())

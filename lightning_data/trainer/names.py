@@ -1,0 +1,187 @@
+"""Every private name of Lightning that we rely on, looked up in either of its two packages and checked.
+
+Our loop classes override the members listed here, and `adapter` reads and writes the rest. A test fails if this
+package uses a private name that is not listed.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+SUPPORTED = ">=2.6.0,<2.7"
+
+if TYPE_CHECKING:  # to a type checker, a mixin is a subclass of the class that it goes over
+    from pytorch_lightning import Trainer as TrainerBase
+    from pytorch_lightning.loops import _EvaluationLoop as EvaluationLoopBase
+    from pytorch_lightning.loops import _FitLoop as FitLoopBase
+    from pytorch_lightning.loops import _PredictionLoop as PredictionLoopBase
+    from pytorch_lightning.loops import _TrainingEpochLoop as EpochLoopBase
+    from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointsBase
+    from pytorch_lightning.trainer.connectors.data_connector import _DataConnector as ConnectorBase
+    from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection as ResultsBase
+    from pytorch_lightning.utilities import CombinedLoader as CombinedLoaderBase
+else:
+    TrainerBase = FitLoopBase = EpochLoopBase = EvaluationLoopBase = PredictionLoopBase = object
+    CheckpointsBase = ConnectorBase = ResultsBase = CombinedLoaderBase = object
+
+
+class _Need(NamedTuple):
+    module: str
+    name: str
+    members: str = ""  # of the class
+
+
+_LOOP = "_combined_loader _data_fetcher _data_source"
+_NEEDS = {
+    # A run must be opened and closed inside each rank.
+    "Trainer": _Need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop"),
+    "Launcher": _Need("strategies.launchers.multiprocessing", "_MultiProcessingLauncher", "launch _wrapping_function"),
+    # The first point at which ranks exist and no data hook has run.
+    "Connector": _Need("trainer.connectors.data_connector", "_DataConnector", "prepare_data"),
+    # Our state goes into checkpoints, and comes out before the loops read their counters.
+    "Checkpoints": _Need(
+        "trainer.connectors.checkpoint_connector",
+        "_CheckpointConnector",
+        "dump_checkpoint restore restore_loops restore_datamodule _restore_modules_and_callbacks",
+    ),
+    # The loops decide when loaders are built and iterated, and when an epoch ends.
+    "FitLoop": _Need(
+        "loops.fit_loop", "_FitLoop", "setup_data on_advance_start on_advance_end done _should_reload_train_dl"
+    ),
+    "EpochLoop": _Need(
+        "loops.training_epoch_loop",
+        "_TrainingEpochLoop",
+        "on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx _build_kwargs"
+        " _should_check_val_epoch _should_accumulate _on_before_fetch _on_after_fetch",
+    ),
+    "EvaluationLoop": _Need(
+        "loops.evaluation_loop",
+        "_EvaluationLoop",
+        "setup_data reset on_run_start on_run_end _evaluation_step _store_dataloader_outputs _on_evaluation_end"
+        " _should_reload_val_dl",
+    ),
+    "PredictionLoop": _Need(
+        "loops.prediction_loop",
+        "_PredictionLoop",
+        "setup_data reset return_predictions _predict_step _store_data_for_prediction_writer",
+    ),
+    "select_fetcher": _Need("loops.utilities", "_select_data_fetcher"),
+    "IterFetcher": _Need("loops.fetchers", "_DataLoaderIterDataFetcher"),
+    # Exact metrics need logging muted, and the same keys on every rank.
+    "Results": _Need("trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics"),
+    # Lightning's own rules, which we keep.
+    "parse_limit": _Need("trainer.connectors.data_connector", "_parse_num_batches"),
+    "check_workers": _Need("trainer.connectors.data_connector", "_worker_check"),
+    "is_shuffled": _Need("trainer.connectors.data_connector", "_is_dataloader_shuffled"),
+    "seed_workers": _Need("trainer.connectors.data_connector", "_auto_add_worker_init_fn"),
+    "call_module": _Need("trainer.call", "_call_lightning_module_hook"),
+    "call_datamodule": _Need("trainer.call", "_call_lightning_datamodule_hook"),
+    # Public, but different objects in the two packages.
+    "CombinedLoader": _Need("utilities.combined_loader", "CombinedLoader", "flattened _state_dicts"),
+    "Misconfiguration": _Need("utilities.exceptions", "MisconfigurationException"),
+    "PossibleUserWarning": _Need("utilities.warnings", "PossibleUserWarning"),
+    "warn": _Need("utilities.rank_zero", "rank_zero_warn"),
+    "is_overridden": _Need("utilities.model_helpers", "is_overridden"),
+    "move": _Need("utilities", "move_data_to_device"),
+    "RunningStage": _Need("trainer.states", "RunningStage"),
+    "PredictionWriter": _Need("callbacks", "BasePredictionWriter"),
+    "strategies": _Need("", "strategies"),
+}
+
+# What only instances have, by the path to them from a Trainer.
+ATTRIBUTES = {
+    "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _val_check_time_interval",
+    "_checkpoint_connector": "_loaded_checkpoint",
+    "_logger_connector": "_callback_metrics",
+    "fit_loop": f"{_LOOP} _combined_loader_states_to_load _last_train_dl_reload_epoch _restarting"
+    " _loaded_from_state_dict _resuming_from_checkpoint",
+    "fit_loop.epoch_loop": "_batches_that_stepped _results",
+    "test_loop": f"{_LOOP} _results _max_batches _logged_outputs _seen_batches_per_dataloader _stage _trainer_fn"
+    " _last_val_dl_reload_epoch",
+    "predict_loop": f"{_LOOP} _predictions _return_predictions",
+}
+# Those of a CombinedLoader, a fetcher, a module or a strategy, and those that exist only during a run.
+UNCHECKED = "_flattened _iterables _iterator _mode _spec _start_profiler _stop_profiler _current_fx_name _timeout"
+UNCHECKED += " _train_start_time _last_val_time"
+
+
+class Lightning:
+    """One of the two packages. Its attributes are the names above."""
+
+    Trainer: Any
+    Launcher: Any
+    Connector: Any
+    Checkpoints: Any
+    FitLoop: Any
+    EpochLoop: Any
+    EvaluationLoop: Any
+    PredictionLoop: Any
+    IterFetcher: Any
+    Results: Any
+    CombinedLoader: Any
+    PredictionWriter: Any
+    RunningStage: Any
+    strategies: Any
+    Misconfiguration: type[Exception]
+    PossibleUserWarning: type[Warning]
+    select_fetcher: Callable[[object, object], Any]
+    parse_limit: Callable[[object, float, float], float]
+    check_workers: Callable[[object, object, str], None]
+    is_shuffled: Callable[[object], bool]
+    seed_workers: Callable[[object, int], None]
+    call_module: Callable[[object, str], Any]
+    call_datamodule: Callable[[object, str], Any]
+    is_overridden: Callable[[str, object], bool]
+    move: Callable[[Any, Any], Any]
+    warn: Callable[..., None]
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+        self.check()
+
+    def check(self, trainer: object = None) -> None:
+        missing = []
+        for alias, (module, name, members) in _NEEDS.items():
+            path = f"{self.package}.{module}".rstrip(".")
+            try:
+                found = vars(self)[alias] = getattr(importlib.import_module(path), name)
+            except (ImportError, AttributeError):
+                missing.append(f"{path}.{name}")
+            else:
+                missing += [f"{path}.{name}.{member}" for member in members.split() if not hasattr(found, member)]
+        for path, names in ATTRIBUTES.items() if trainer is not None else ():
+            owner = trainer
+            for step in filter(None, path.split(".")):
+                owner = getattr(owner, step, None)
+            missing += [
+                f"trainer.{path}.{name}".replace("..", ".") for name in names.split() if not hasattr(owner, name)
+            ]
+        if missing:
+            version = importlib.import_module(self.package).__version__
+            distribution = self.package.split(".")[0].replace("_", "-")
+            raise ImportError(
+                f"lightning_data needs {', '.join(missing)}, which {distribution} {version} does not have. Install a"
+                f' supported version: `pip install "{distribution}{SUPPORTED}"`.'
+            )
+
+    def is_users(self, owner: object, hook: str) -> bool:
+        """Whether the hook is overridden by code that is not Lightning's own."""
+        home = str(getattr(getattr(owner, hook, None), "__module__", "")).partition(".")[0]
+        return self.is_overridden(hook, owner) and home != self.package.partition(".")[0]
+
+    def __reduce__(self) -> Any:
+        return Lightning, (self.package,)
+
+
+def listed_names() -> set[str]:
+    words = (*(need.members for need in _NEEDS.values()), *ATTRIBUTES.values(), UNCHECKED)
+    return {name for each in words for name in each.split()}
+
+
+def package_of(value: object, name: str) -> str | None:
+    """The package whose class of this name ``value`` is an instance of."""
+    for kind in type(value).__mro__:
+        for package in ("pytorch_lightning", "lightning.pytorch"):
+            if kind.__name__ == name and kind.__module__.startswith(f"{package}."):
+                return package
+    return None

@@ -1,0 +1,189 @@
+"""Keeps what ``self.log`` sums up exact: where ranks log different things, and over a resume."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torchmetrics import Metric
+
+from lightning_data.trainer import even_metrics
+from lightning_data.trainer.adapter import Adapter
+from lightning_data.trainer.names import ResultsBase
+
+_SETTINGS = ("name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+_COMBINE: dict[str, Any] = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+Stored = dict[str, Any]  # a `LoggedSum`, encoded
+
+
+class LoggedSum(NamedTuple):
+    meta: Any
+    value: torch.Tensor | None = None  # None for a torchmetrics object, which holds its own
+    weight: torch.Tensor | int = 1
+
+    def encode(self) -> Stored:
+        value, dtype = (None, None) if self.value is None else (float(self.value), str(self.value.dtype))
+        sync = {"rank_zero_only": bool(self.meta.sync.rank_zero_only), "grouped": self.meta.sync.group is not None}
+        numbers = {"value": value, "count": float(self.weight), "dtype": dtype and dtype.removeprefix("torch.")}
+        return {**_settings(self.meta), **sync, **numbers}
+
+
+class ResultsMixin(ResultsBase):
+    """Over the collection in which a loop keeps what was logged."""
+
+    _local = False  # in a step that other ranks may not have
+    _muted = False
+    _pending: dict[str, list[Stored]] = {}  # sums from before a resume, until their names are logged again
+    _reshaped = False
+
+    @contextmanager
+    def in_uneven_step(self, muted: bool) -> Iterator[None]:
+        self._local, self._muted = True, muted
+        try:
+            yield
+        finally:
+            self._local = self._muted = False
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        entry = self[key]
+        if self._muted:
+            if not entry.is_tensor:
+                entry.value = value
+            entry.has_reset = entry.has_reset or not entry.update_called  # it takes no part until it is updated
+            return
+        sync = entry.meta.sync
+        local = self._local and entry.meta.on_step and sync.should
+        if local:
+            sync.should = False
+        try:
+            super().update_metrics(key, value, batch_size)
+        finally:
+            if local:
+                sync.should = True
+        if self._pending:
+            _add_sums(entry, self._pending.pop(key, ()))
+
+    def metrics(self, on_step: bool) -> Any:
+        if not on_step:
+            for _, entry in self.valid_items():
+                if entry.is_tensor and entry.meta.is_mean_reduction:
+                    # Lightning averages this count over ranks, and would truncate an integer.
+                    entry.cumulated_batch_size = entry.cumulated_batch_size.to(entry.value.dtype)
+        return super().metrics(on_step)
+
+    def level(self, adapter: Adapter, idle: bool) -> list[str]:
+        """A collective. Gives all ranks the same synced entries in the same order, and returns the keys that it added.
+
+        An ``idle`` rank, which had no samples, also takes over the entries that are not synced.
+        """
+        own = {key: _describe(entry) for key, entry in self.valid_items() if _is_for_all(entry)}
+        wanted, known = dict[str, dict[str, Any]](), set(self)
+        for entries in adapter.run.ranks.gather(own):
+            wanted.update({key: entry for key, entry in entries.items() if key not in wanted})
+        for key, entry in wanted.items():
+            synced = entry["value"] is None
+            if key not in own and (synced or idle) and self._add(adapter, key, entry["settings"], entry["dtype"]):
+                own[key] = entry
+                if not synced:
+                    self[key].value = entry["value"].to(adapter.module.device)
+                    self[key].cumulated_batch_size = entry["count"].to(adapter.module.device)
+            if key in own:
+                self[key] = self.pop(key)
+                if synced and entry["dtype"] is not None:
+                    self[key].value = self[key].value.to(entry["dtype"])
+        return [key for key in self if key not in known]
+
+    def _add(self, adapter: Adapter, key: str, settings: dict[str, Any], dtype: torch.dtype | None) -> bool:
+        """An entry that counts for nothing, or for the state of its torchmetrics object."""
+        value: Any = torch.zeros((), device=adapter.module.device)
+        if dtype is None:
+            value = dict(adapter.module.named_modules()).get(settings["metric_attribute"])
+            if not isinstance(value, Metric):
+                return False
+        if key not in self:
+            with self.in_uneven_step(muted=True):
+                self.log(value=value, sync_dist_fn=adapter.trainer.strategy.reduce, batch_size=1, **settings)
+        added = self[key]
+        added.has_reset, added._update_count, added._computed = False, 1, None
+        return True
+
+    def sums(self) -> list[Any]:
+        """What steps have logged for the epoch's end so far. The epoch's own hooks run again after a resume."""
+        sums: list[Any] = [
+            # Logging replaces these tensors, so they need no copy.
+            LoggedSum(each.meta, each.value, vars(each).get("cumulated_batch_size", 1))
+            if each.is_tensor
+            else LoggedSum(each.meta)
+            for each in self.values()
+            if each.meta.on_epoch
+            and not each.has_reset
+            and "epoch" not in each.meta.fx
+            and "train_start" not in each.meta.fx
+        ]
+        return sums + [_Pending(each) for stored in self._pending.values() for each in stored]
+
+    def restore_sums(self, sums: Sequence[Stored], reshaped: bool) -> None:
+        self._pending, self._reshaped = {}, reshaped
+        for stored in sums:
+            self._pending.setdefault(f"{stored['fx']}.{stored['name']}", []).append(stored)
+
+    @contextmanager
+    def at_epoch_end(self, adapter: Adapter) -> Iterator[None]:
+        """A collective. The entries that it adds go again, as the user's own calls may have other arguments."""
+        ranks, pending, reshaped = adapter.run.ranks, self._pending, self._reshaped
+        self._pending, self._reshaped, added = {}, False, [key for key in pending if key not in self]
+        for key, stored in pending.items():
+            first = stored[0]
+            settings = {name: first[name] for name in (*_SETTINGS, "metric_attribute", "fx", "reduce_fx")}
+            synced = ranks.size > 1 and (first["sync_dist"] or reshaped) and not first["grouped"]
+            settings.update(sync_dist=synced, rank_zero_only=first["rank_zero_only"])
+            if self._add(adapter, key, settings, None if first["value"] is None else torch.float32):
+                _add_sums(self[key], stored)
+        if ranks.size > 1:
+            added += self.level(adapter, idle=reshaped)
+            if reshaped:
+                even_metrics.level(adapter.metrics(), ranks)
+        yield
+        for key in added:
+            self.pop(key, None)
+
+
+class _Pending(NamedTuple):
+    stored: Stored
+
+    def encode(self) -> Stored:
+        return self.stored
+
+
+def _add_sums(entry: Any, sums: Sequence[Stored]) -> None:
+    """Unless the value is logged in another way now."""
+    for stored in sums:
+        reduce = entry.meta.reduce_fx.__name__
+        if entry.is_tensor and entry.meta.on_epoch and stored["value"] is not None and stored["reduce_fx"] == reduce:
+            value = torch.tensor(stored["value"], dtype=getattr(torch, stored["dtype"]), device=entry.value.device)
+            entry.value = _COMBINE[reduce](entry.value, value)
+            if entry.meta.is_mean_reduction:
+                count = stored["count"]
+                entry.cumulated_batch_size = entry.cumulated_batch_size + (int(count) if count % 1 == 0 else count)
+
+
+def _is_for_all(entry: Any) -> bool:
+    return bool(entry.meta.on_epoch and entry.meta.sync.group is None and not entry.meta.sync.rank_zero_only)
+
+
+def _settings(meta: Any) -> dict[str, Any]:
+    suffixed = meta.add_dataloader_idx and meta.dataloader_idx is not None
+    settings = {name: getattr(meta, name) for name in (*_SETTINGS, "metric_attribute")}
+    fx = meta.fx.rpartition(".")[0] if suffixed else meta.fx
+    return {**settings, "fx": fx, "reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
+
+
+def _describe(entry: Any) -> dict[str, Any]:
+    alone = entry.is_tensor and not entry.meta.sync.should
+    return {
+        "settings": _settings(entry.meta),
+        "dtype": entry.value.dtype if entry.is_tensor else None,
+        "value": entry.value.detach().cpu() if alone else None,
+        "count": getattr(entry, "cumulated_batch_size", torch.ones(())).cpu() if alone else None,
+    }

@@ -1,0 +1,245 @@
+"""Brings a Trainer to a checkpoint's point.
+
+Lightning's restart logic changes in most releases, so it is bypassed: the counters are set to the start of the
+epoch, its flags are cleared, and the position is applied once the epoch has started.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_data.checkpoint.buffers import restore_buffers
+from lightning_data.checkpoint.format import ResumePhase, RunRecord
+from lightning_data.checkpoint.kept_state import checkpointed_state_kept
+from lightning_data.checkpoint.resume import Resume
+from lightning_data.checkpoint.step_outputs import empty_attributes
+from lightning_data.iteration.group import LoaderGroup
+from lightning_data.loaders.context import Stage
+from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.loaders.position import Bookmark, PassEnd, Position, StreamPosition
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import is_dataset, is_generator, is_sampler, is_torch_loader, may_hold_data
+from lightning_data.objects.walk import find
+from lightning_data.trainer.adapter import Adapter
+from lightning_data.workers.config import StreamState, WorkerState
+from lightning_data.workers.stream_states import SavedState
+
+
+class LoadedDataModule(NamedTuple):
+    state: Any  # from the checkpoint
+    before: dict[str, Any]  # its attributes before that was loaded
+
+
+class Resuming:
+    def __init__(self, adapter: Adapter, record: RunRecord, datamodule: LoadedDataModule | None) -> None:
+        self._adapter, self.record, self._datamodule = adapter, record, datamodule
+        run, loop = adapter.run, adapter.epoch_loop
+        resume = self._resume = Resume(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
+        self.phase, self.finished, self._epoch = resume.phase, resume.finished, resume.epoch
+        self.counts_step_twice = resume.skips and resume.phase is ResumePhase.BATCH
+        if resume.skips:
+            self.phase = ResumePhase.VALIDATION if adapter.trainer.val_check_interval == 1.0 else ResumePhase.BATCH
+        self._random = resume.random()
+        self._kept: dict[str, set[int]] = {}  # for a stage that is due for a reload, the ids of parts that outlive it
+        self._lost_metrics: list[str] = []
+        stages: tuple[Stage, ...] = ("train", "val")
+        run.seeds.settled.update(resume.seeds({stage: run.seeds.of(stage, run.ranks) for stage in stages}))
+        adapter.set_counters(resume.epoch, record["total_batches"], record["logged_steps"])
+        adapter.take_stock_states()
+        # Lightning resets these at an epoch's start.
+        self._counters = [
+            loop.scheduler_progress,
+            loop.automatic_optimization.optim_progress,
+            loop.val_loop.batch_progress,
+        ]
+        self._counts = copy.deepcopy([each.state_dict() for each in self._counters])
+
+    def _built_in(self, stage: Stage) -> int | None:
+        """The epoch whose loaders are still in use, if a reload is not due."""
+        built, every = self.record["built_in_epoch"][stage], self._adapter.reloads_every
+        if not every:
+            return self._epoch
+        inside = self._resume.phase.inside_epoch and stage == "train"
+        return built if built >= 0 and (self._epoch - built < every or inside) else None
+
+    def build_as_before(self, stage: Stage, build: Callable[[], None]) -> int | None:
+        """Returns the epoch that the build counts for, unless it is a reload."""
+        adapter, epoch = self._adapter, self._built_in(stage)
+        if epoch is None:
+            self._kept[stage] = _parts_in_sources(adapter)
+            build()
+            return None
+        changes, loaded = self.record["before_build"].get(stage, {"own_state": {}})["own_state"], self._datamodule
+        with adapter.as_in_epoch(epoch):
+            if changes and loaded is not None:  # its hook moves on with each call
+                adapter.datamodule.load_state_dict({**copy.deepcopy(loaded.state), **changes})
+            build()
+            if loaded is not None and changes is None and self._has_moved(loaded):  # it had no state before this build
+                vars(adapter.datamodule).clear()
+                vars(adapter.datamodule).update(loaded.before)
+                build()
+            if loaded is not None and changes != {}:
+                adapter.datamodule.load_state_dict(copy.deepcopy(loaded.state))
+        return epoch
+
+    def _has_moved(self, loaded: LoadedDataModule) -> bool:
+        moved = fingerprint(self._adapter.datamodule.state_dict()) != fingerprint(loaded.state)
+        return bool(self._adapter.run.ranks.all_reduce_max([moved])[0])
+
+    def before_run(self) -> None:
+        adapter, fit, stored = self._adapter, self._adapter.fit_loop, self._resume.rank
+        adapter.bypass_restart()
+        values = {name: torch.tensor(value, device=adapter.device) for name, value in stored["metrics"].items()}
+        adapter.monitored_values.update(values)
+        if self.phase is ResumePhase.EPOCH_END and not fit.done:
+            configs = [config for config in adapter.trainer.lr_scheduler_configs if config.reduce_on_plateau]
+            if all(config.monitor in values for config in configs):
+                with adapter.as_in_epoch(self._epoch - 1):
+                    adapter.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        self._build()
+        if self._built_in("val") is not None and (adapter.reloads_every or stored["generators"].get("val")):
+            adapter.val_loop.setup_data()  # now, while it can be built as it was
+        if fit.loaders is not None:
+            user_loads = bool(adapter.users_owners("on_load_checkpoint", "load_state_dict", datamodule=True))
+            with adapter.run.ranks.together("resuming the training data"):
+                self._resume.catch_up(fit.loaders.group, user_loads, self._kept.get("train"))
+
+    def _build(self) -> None:
+        adapter, fit, built = self._adapter, self._adapter.fit_loop, self._built_in("train")
+        assert fit.tracker is not None
+        random = self._resume.random("build_random") if built is not None else self._random
+        if fit.loaders is not None:  # built early, for an estimate
+            if not adapter.reloads_every and (random is None or random.same_as(fit.tracker.build_random)):
+                return
+            if self._datamodule is not None and self.record["before_build"]:
+                adapter.datamodule.load_state_dict(copy.deepcopy(self._datamodule.state))
+
+        def build() -> None:
+            fit.forget_loaders()
+            if random is not None:
+                random.restore(adapter.device)
+            fit.setup_data()
+
+        if self.build_as_before("train", build) is None:
+            self._random = self._random and fit.tracker.random()
+
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """Around ``set_epoch`` and ``on_train_epoch_start``. Inside an epoch they run again, for the data's sake."""
+        adapter, trainer, inside = self._adapter, self._adapter.trainer, self._resume.phase.inside_epoch
+        self._resume.restore_generators(adapter.groups(), self._kept, at_start=True)
+        if (random := self._resume.random("epoch_random") if inside else self._random) is not None:
+            random.restore(adapter.device)
+        if not inside:
+            yield
+            return
+        with checkpointed_state_kept(
+            adapter.module,
+            lambda: trainer.optimizers,
+            lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
+            [each for each in adapter.callbacks if adapter.lightning.is_overridden("on_train_epoch_start", each)],
+            tensors=bool(adapter.users_owners("on_train_epoch_start")),  # Lightning's own hooks change none
+        ):
+            yield
+
+    def positions(self, group: LoaderGroup) -> list[Position]:
+        """A collective. Also sets the loop's counts of batches to match."""
+        adapter, resume, fit = self._adapter, self._resume, self._adapter.fit_loop
+        with adapter.run.ranks.together("resuming the training data"):
+            positions = resume.positions(group)
+        batch, total = resume.batches_done(group, positions, fit.length.full), self.record["total_batches"]
+        spans, then, now = resume.spans(group), self.record["accumulation"], adapter.trainer.accumulate_grad_batches
+        if spans and then and spans[0] * then == spans[1] * now:  # so that validation comes at the same steps
+            total = total * now // then
+        if resume.phase.inside_epoch:
+            for counter, counts in zip(self._counters, self._counts, strict=True):
+                counter.load_state_dict(counts)
+        adapter.set_batch(batch, total, self.finished)
+        if any(position.moved for position in positions) and not self.finished:  # its length may be that of the rest
+            fit.length.make_room(batch + 1)
+        return positions
+
+    def after_opening(self) -> None:
+        adapter, resume, tracker = self._adapter, self._resume, self._adapter.fit_loop.tracker
+        assert tracker is not None
+        if not resume.phase.inside_epoch:
+            return
+        if resume.skips:
+            adapter.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        else:
+            records, mine = resume.old_ranks()
+            sums = [each for rank in mine for each in records[rank]["sums"]]
+            adapter.training_results.restore_sums(sums, reshaped=len(records) != adapter.run.ranks.size)
+            lost = tracker.metrics.restore([each["metric_states"] for each in records], mine)
+            self._lost_metrics = sorted({name for each in adapter.run.ranks.gather(lost) for name in each})
+            restore_buffers(adapter.module, self.record["buffers"])
+        if self._lost_metrics:
+            adapter.lightning.warn(
+                f"The training metrics {self._lost_metrics} cover only the batches since the resume in this epoch:"
+                " their states are over 64 MiB, hold more than tensors, or cannot be merged over ranks. For a whole"
+                " epoch's values, resume from an epoch's end."
+            )
+        resume.restore_generators(adapter.groups(), self._kept, at_start=False)
+        if self._random is not None:
+            self._random.restore(adapter.device)
+
+    def after_empty_epoch(self) -> None:
+        """A collective. No batch of the epoch has run in this process, so code for its end may find nothing."""
+        adapter, resume = self._adapter, self._resume
+        outputs = empty_attributes(adapter.epoch_end_owners()).intersection(resume.rank["outputs"])
+        missing = sorted({name for each in adapter.run.ranks.gather(outputs) for name in each}) + self._lost_metrics
+        if missing or resume.skips:
+            adapter.training_results.restore_sums((), reshaped=False)
+            adapter.fit_loop.skip_next_epoch_end()
+        if missing and not resume.skips:
+            adapter.lightning.warn(
+                f"All batches of epoch {self._epoch} ran before the checkpoint, which does not hold what they left in"
+                f" {missing}. So `on_train_epoch_end` is skipped for this epoch, as on stock Lightning. To have it run,"
+                " keep those in the checkpoint with `on_save_checkpoint`, or save at the epoch's end."
+            )
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def _parts_in_sources(adapter: Adapter) -> set[int]:
+    """The ids of the loaders, samplers, streams and generators that exist before a loader hook is called."""
+    sources = [loop._data_source.instance for loop in (adapter.fit_loop, adapter.val_loop)]
+    hooks = [getattr(source, name, source) for source in sources for name in ("train_dataloader", "val_dataloader")]
+    known = [each for hook in hooks for each in getattr(hook, "__globals__", {}).values()]
+
+    def is_part(value: object) -> bool:
+        return is_generator(value) or is_sampler(value) or is_dataset(value) or is_torch_loader(value)
+
+    def enter(value: object) -> bool:
+        kind: type = type(value)
+        return any(value is source for source in sources) or may_hold_data(kind) or hasattr(kind, "flattened")
+
+    roots = [*sources, *hooks, *filter(is_part, known)]
+    return {id(part) for root in roots for part in find(root, is_part, enter).values()}
+
+
+def stock_positions(adapter: Adapter, group: LoaderGroup, starts: list[Position]) -> list[Position]:
+    """For a checkpoint of stock Lightning's, which holds rank 0's state of each loader that has one."""
+    states, done = adapter.take_stock_states(), adapter.epoch_loop.batch_progress.current.ready
+    keepers = [at for at, loader in enumerate(group.loaders) if loader.keeps_own_state]
+    if states and len(states) != len(keepers):
+        adapter.lightning.warn(
+            f"This checkpoint was saved by stock Lightning with the states of {len(states)} loader(s), which do not"
+            " apply here, so its position in the data is unknown. Resume from an epoch's end to repeat no samples."
+        )
+        return starts
+    positions = list(starts)
+    for at, state in zip(keepers, states, strict=False):
+        loader, saved = group.loaders[at], SavedState(state).dumps()
+        positions[at] = starts[at]._replace(batches=done)
+        if done and not isinstance(loader, IndexedLoader):
+            positions[at] = positions[at]._replace(
+                stream=StreamPosition(bookmark=Bookmark(done, StreamState((WorkerState(saved),))))
+            )
+        else:
+            loader.load_state(loader.loader, PassEnd(saved))
+    return positions

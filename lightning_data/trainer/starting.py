@@ -1,0 +1,50 @@
+"""`prepare_data`, the first point of a run at which its ranks exist."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning_data.objects.overrides import override_method
+from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.connect import connect
+from lightning_data.ranks.node import Node, on_node
+from lightning_data.ranks.through_strategy import StrategyRanks
+from lightning_data.trainer.adapter import Adapter, adapter_of
+from lightning_data.trainer.names import ConnectorBase
+
+
+class ConnectorMixin(ConnectorBase):
+    """Over Lightning's connector, which still attaches the sources."""
+
+    def prepare_data(self) -> None:
+        """As Lightning's, whose barrier would hold a failing rank until the slowest is done."""
+        trainer, adapter = self.trainer, adapter_of(self.trainer)
+        lightning, run = adapter.lightning, adapter.run
+        if adapter.running:
+            run.open(connect(trainer.strategy), trainer.num_nodes, trainer.node_rank, adapter.timeout)
+            adapter.trainer._setting_up.enter_context(run.seeds.noting())
+        ranks = run.ranks if adapter.running else Ranks()
+        for owner, call in ((adapter.datamodule, lightning.call_datamodule), (adapter.module, lightning.call_module)):
+            if owner is not None and lightning.is_overridden("prepare_data", owner):
+                with ranks.together("`prepare_data`"):
+                    if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
+                        with on_node(Node()):
+                            call(trainer, "prepare_data")
+        if isinstance(ranks, StrategyRanks):
+            _guard_setup(adapter)
+        ranks.setting_up("`setup`")
+
+
+def _guard_setup(adapter: Adapter) -> None:
+    """Ranks without a store learn of a failure only in a collective, so each `setup` ends with one."""
+
+    def together(guard: ExitStack, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guard.close()  # a later call is the user's own, maybe on one rank alone
+        with adapter.run.ranks.together("`setup`"):
+            return hook(*args, **kwargs)
+
+    for owner in (adapter.datamodule, adapter.module):
+        if adapter.lightning.is_overridden("setup", owner):
+            guard = adapter.run.scope.enter_context(ExitStack())
+            guard.enter_context(override_method(owner, "setup", partial(together, guard)))

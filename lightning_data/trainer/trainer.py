@@ -1,0 +1,171 @@
+"""What our Trainer adds to Lightning's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+from lightning_data.connector.connector import DataConnector
+from lightning_data.connector.run import Run, SeedSource
+from lightning_data.objects.overrides import override_method
+from lightning_data.options import DataOptions
+from lightning_data.randomness.run_seeds import CallState, move_on
+from lightning_data.ranks.base import Ranks
+from lightning_data.report.table import Report
+from lightning_data.trainer.adapter import Adapter
+from lightning_data.trainer.arguments import check_arguments
+from lightning_data.trainer.launching import launching, leave_results, read_results
+from lightning_data.trainer.loader_hooks import LoaderHooks
+from lightning_data.trainer.names import Lightning, TrainerBase
+from lightning_data.trainer.prediction_loop import PredictionLoopMixin
+from lightning_data.trainer.saving import state_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MEETING = 10.0  # seconds that a rank waits for the others to ask for an estimate too
+
+
+def entry(stock: F) -> F:
+    """``fit`` and its like, with Lightning's signature."""
+
+    @wraps(stock)
+    def method(self: "TrainerMixin", *args: Any, **kwargs: Any) -> Any:
+        return self._enter(stock.__name__, args, kwargs)
+
+    return cast(F, method)
+
+
+class _Scope(ExitStack):
+    def __reduce__(self) -> Any:
+        return _Scope, ()
+
+
+class TrainerMixin(TrainerBase):
+    _lightning: ClassVar[Lightning]
+    _parts: ClassVar[tuple[type, ...]]  # our subclass of each of Lightning's parts
+    _loaders: ClassVar[type]
+    _call: CallState | None = None
+    _launching_fit = False  # this process has started ranks for `fit`, and is not one of them
+    _results_path: Path | None = None
+    _rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
+
+    def _attach(self, data: DataOptions | Mapping[str, Any] | None) -> None:
+        self._lightning.check(self)
+        options = DataOptions(**data) if isinstance(data, Mapping) else data or DataOptions()
+        if not isinstance(options, DataOptions):
+            raise TypeError(
+                f"`Trainer(data=...)` takes a `DataOptions`, not a `{type(data).__name__}`. Loaders and DataModules go"
+                " to `trainer.fit(model, ...)`."
+            )
+        self._adapter = Adapter(self, self._lightning)
+        self._hooks, self._setting_up = LoaderHooks(self._adapter), _Scope()
+        self.data_connector = DataConnector(options, self._adapter)
+        self._adopt_parts()
+
+    def _adopt_parts(self) -> None:
+        """Again before each run, since users may have put in loops of their own."""
+        for part in self._adapter.parts():
+            theirs = type(part)
+            for ours in self._parts:
+                if theirs is (stock := ours.__bases__[-1]):
+                    part.__class__ = ours
+                elif issubclass(theirs, stock) and not issubclass(theirs, ours):  # their `super()` calls reach ours
+                    part.__class__ = type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__})
+
+    def data_report(self) -> Report:
+        """What happened to the data: one dict for each stage and loader, in a list that prints as a table.
+
+        After a run it covers all ranks. During one it covers this rank, and communicates nothing.
+        """
+        return self.data_connector._report()
+
+    def _enter(self, name: str, args: Any, kwargs: Any) -> Any:
+        stock = getattr(super(), name)
+        check_arguments(self._lightning, name, inspect.signature(stock).bind(*args, **kwargs).arguments)
+        self._call = CallState()
+        try:
+            if isinstance(self.strategy.launcher, self._lightning.Launcher):
+                return self._launch(name, lambda: stock(*args, **kwargs))
+            return stock(*args, **kwargs)
+        finally:
+            move_on()
+
+    def _launch(self, name: str, call: Callable[[], Any]) -> Any:
+        with launching(self) as path:
+            self._results_path, self._launching_fit = path, self._launching_fit or name == "fit"
+            try:
+                results = call()
+            finally:
+                self._results_path = None
+            if not path.exists():  # the Tuner ended the run
+                return results
+            rows, predictions = read_results(path)
+        self._launching_fit = False
+        self.data_connector._record(rows)
+        return results if predictions is None else predictions
+
+    def _run(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._adopt_parts()
+        connector, fit, outer = self.data_connector, self._adapter.fit_loop, self._hooks
+        run = Run(connector.options, SeedSource(self._call or CallState()))
+        nested, self._launching_fit, self._rows, self._hooks = (
+            self._adapter.running,
+            False,
+            None,
+            LoaderHooks(self._adapter),
+        )
+
+        def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with self._hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
+                strategy_setup(*args, **kwargs)
+
+        try:
+            with connector._during(run), self._setting_up:
+                if self.state.fn == "fit":
+                    fit.begin_fit()
+                    self._setting_up.enter_context(override_method(self.strategy, "setup", setup))
+                elif not nested and fit.final_state is None:
+                    fit.tracker = None
+                results = super()._run(model, ckpt_path, *args, **kwargs)
+        finally:
+            self._hooks = outer if nested else self._hooks
+        if self._results_path is None:
+            return results
+        gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
+        if self._rows is not None:
+            leave_results(self._results_path, (self._rows, results if gathered else None))
+        return None if gathered else results
+
+    def _run_stage(self) -> Any:
+        self._setting_up.close()
+        results, adapter = super()._run_stage(), self._adapter
+        run, fit = adapter.run, adapter.fit_loop
+        if self.state.fn == "fit" and fit.resuming is None and fit.tracker is not None:
+            fit.final_state = state_of(adapter, fit.tracker, gather=True)
+        rows = self.data_connector._report_run(run.ranks)
+        self._rows = rows if self.local_rank == 0 else None
+        if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
+            run.scope.enter_context(adapter.evaluation_loop.gathering_unevenly())
+        return results
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """As Lightning's. It may also be read on one rank alone, which then assumes that all hold the same data."""
+        connector, fit, run = self.data_connector, self._adapter.fit_loop, self._adapter.run
+        alone = fit.loaders is None and self.max_epochs != -1 and not run.ranks.all_came("estimate", _MEETING)
+        try:
+            if alone:
+                connector._run = replace(run, ranks=Ranks(), groups={}, stats={}, seeds=SeedSource(CallState()))
+                fit.setup_data(process=lambda loader: loader)
+            steps = super().estimated_stepping_batches
+            fit.note_estimate(steps)
+            return steps
+        finally:
+            if alone:
+                for group in connector._run.groups.values():
+                    group.release()
+                connector._run = run
+                fit.forget_loaders()

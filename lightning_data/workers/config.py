@@ -1,0 +1,76 @@
+"""What a loader's iterators are told, and what they tell."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lightning_data.options import DataOptions
+from lightning_data.report.stats import LoaderStats
+
+EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of `set_epoch`
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What holds for all passes over one loader."""
+
+    name: str  # the loader and its rank, for messages
+    options: DataOptions
+    stats: LoaderStats
+    keep_workers: bool = False
+    endless: bool = False  # a new pass follows each one
+    own_threads: bool = False  # the loader may fetch from threads of its own
+    wrap_init: Callable[[Any], Any] | None = None
+
+
+class WorkerState(NamedTuple):
+    """Where one reader of a stream is."""
+
+    saved: bytes | None = None  # see `stream_states`; None for the start of the pass
+    behind: int = 0  # batches that it has read since
+
+
+class StreamState(NamedTuple):
+    workers: tuple[WorkerState, ...]
+    turn: int = 0  # the worker whose batch comes next
+
+
+class PassSettings(NamedTuple):
+    """What a worker must know of a pass. One that outlives passes gets it with its first request of each."""
+
+    seed: int = 0
+    lasting_seed: int = 0  # of workers that outlive the pass
+    epoch_seed: int = 0  # under which `set_epoch` runs
+    epoch_calls: Sequence[EpochCall | None] = ()  # the latest for each listener
+    generator_keys: Mapping[str, int] = {}  # by path, for those that are seeded for each batch
+    keeps_states: bool = False  # a stream's state comes with its batches
+    start: StreamState | None = None
+
+
+class FetchRequest(NamedTuple):
+    indices: Any
+    seed: int
+    number: int  # in its pass
+    settings: PassSettings | None = None
+    following: Any = None  # the indices of the same worker's next batch, for threads to start on
+
+
+class Delivery(NamedTuple):
+    """A batch as it left our iterator, before a subclass's ``__iter__`` or a strategy's wrapper has had it."""
+
+    batch: Any
+    samples: int | None = None
+    state: StreamState | None = None
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    """Links one pass's reader with the iterator that serves it, across whatever code of the user's lies between."""
+
+    settings: PassSettings = field(default_factory=PassSettings)
+    listeners: Sequence[Any] = ()  # the parts of the dataset that have `set_epoch`
+    requests: Callable[[bool], Iterator[FetchRequest]] | None = None  # the flag allows arrays of indices
+    delivered: deque[Delivery] | None = None  # if the reader wants to know
+    dropped: int = 0
+    error: Exception | None = None  # some wrappers swallow it

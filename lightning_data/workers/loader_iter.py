@@ -1,0 +1,231 @@
+"""The base of the iterators that a rank's copy of a loader hands out. They outlive their workers."""
+
+import ctypes
+import multiprocessing
+import sys
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, WorkerConfig
+from lightning_data.workers.errors import Failure
+from lightning_data.workers.fetchers import Fetcher, FetcherParts
+from lightning_data.workers.open_files import Offsets, read_only_files
+from lightning_data.workers.pool import Pool, WorkerDiedError, stop_workers
+from lightning_data.workers.queues import with_direct_queues
+from lightning_data.workers.shipping import LoaderIterator
+from lightning_data.workers.starting import worker_context
+from lightning_data.workers.transport import open_receiver
+from lightning_data.workers.worker import IDLE, Worker, identity
+
+_TRIES = 3
+
+
+class Requests:
+    """The sampler of torch's iterator. Keeps the requests that are out, for new workers to begin with."""
+
+    def __init__(self) -> None:
+        self.source: Iterator[FetchRequest] = iter(())
+        self.out: deque[FetchRequest] = deque()
+
+    def __iter__(self) -> Iterator[FetchRequest]:
+        yield from list(self.out)
+        for request in self.source:
+            self.out.append(request)
+            yield request
+
+
+class RankLoaderIter(LoaderIterator):
+    """Starts at the first batch asked for, unless `start` is called before."""
+
+    def __init__(self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass]) -> None:
+        # The loader's parts, not the loader: it may hold this iterator, and a cycle would keep workers alive.
+        self._parts = DataLoader.__new__(DataLoader)
+        vars(self._parts).update({k: v for k, v in vars(loader).items() if not isinstance(v, LoaderIterator)})
+        vars(self._parts).pop("_get_iterator", None)
+        self._config, self._next_pass, self._pass = config, next_pass, LoaderPass()
+        self._requests = Requests()
+        self._inner: Any = None  # torch's iterator, if there is need of one
+        self._view: Any = None  # the DataLoader that it belongs to
+        self._worker: Worker | None = None
+        self._receiver: object = None  # decodes batches for as long as it is kept
+        self._due = True  # a new pass begins with the next batch
+        self._persistent = loader.num_workers > 0 and (loader.persistent_workers or config.keep_workers)
+        self._deaths: Counter[int] = Counter()
+        self._num_yielded = 0
+        self._failure: Exception | None = None
+
+    def _new_requests(self) -> Iterator[FetchRequest]:
+        raise NotImplementedError
+
+    def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
+        raise NotImplementedError
+
+    def _take(self) -> Delivery:
+        raise NotImplementedError
+
+    def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
+        """Readies the requests for new workers. Returns the batch that may have caused the death, also in words."""
+        raise NotImplementedError
+
+    def _inherited_files(self) -> Offsets:
+        return read_only_files()
+
+    def start(self) -> None:
+        self._due, self._num_yielded, self._failure = False, 0, None
+        self._deaths.clear()
+        try:
+            self._pass = self._next_pass()
+            self._begin_requests()
+            self._restart() if self._inner is not None and self._persistent else self._launch()
+        except Exception as error:
+            self._failure = error  # for the first batch to raise: XLA's wrapper waits for ever if `iter` does
+
+    def _begin_requests(self) -> None:
+        def with_settings(requests: Iterator[FetchRequest]) -> Iterator[FetchRequest]:
+            for _, request in zip(range(self._parts.num_workers or 1), requests, strict=False):  # workers take turns
+                yield request._replace(settings=self._pass.settings)
+            yield from requests
+
+        self._requests.source = with_settings(self._new_requests())
+        self._requests.out.clear()
+
+    def _restart(self) -> None:
+        try:
+            self._inner._reset(self._view)  # how torch itself starts a pass on living workers
+        except WorkerDiedError as death:
+            self._replace(death)
+
+    def rewind(self) -> None:
+        self._due = True
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """``DataLoader.__iter__`` calls this for persistent workers."""
+        self.start()
+
+    def _launch(self) -> None:
+        stop_workers(self._inner)
+        loader, config, settings = self._parts, self._config, self._pass.settings
+        fetcher = self._new_fetcher((config.name, loader.dataset, loader.collate_fn, self._pass.listeners, settings))
+        init = loader.worker_init_fn
+        self._worker = Worker(fetcher, config.wrap_init(init) if init and config.wrap_init else init)
+        self._inner = None
+        # Without workers, all that torch's iterator adds is pinning and a profiler label, at the cost of a small batch.
+        if loader.num_workers or loader.pin_memory or torch.autograd._profiler_enabled():
+            # Without a generator, torch would draw the workers' seed from the model's, and shift its dropout.
+            seed = settings.lasting_seed if self._persistent else settings.seed
+            self._view = DataLoader(
+                self._worker,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._requests,
+                collate_fn=identity,
+                pin_memory=loader.pin_memory,
+                generator=torch.Generator().manual_seed(seed),
+                **(self._worker_arguments(self._worker) if loader.num_workers else {}),
+            )
+            self._inner = Pool(self._view) if loader.num_workers else iter(self._view)
+
+    def _worker_arguments(self, worker: Worker) -> dict[str, Any]:
+        loader, fast = self._parts, self._config.options.fast_paths
+        context, prefetch = worker_context(loader.multiprocessing_context, fast), loader.prefetch_factor or 2
+        worker.files, worker.fast = self._inherited_files(), fast
+        worker.fetching = multiprocessing.RawArray(ctypes.c_int64, [IDLE] * loader.num_workers)
+        if sys.platform == "linux":
+            worker.receiver, self._receiver = open_receiver()
+            context = with_direct_queues(context, loader.num_workers * (prefetch + 2)) if fast else context
+        return {
+            "num_workers": loader.num_workers,
+            "multiprocessing_context": context,
+            "worker_init_fn": worker.start,
+            "prefetch_factor": prefetch,
+            "persistent_workers": self._persistent,
+            "timeout": loader.timeout,
+        }
+
+    def _answer(self) -> tuple[FetchRequest, Any]:
+        """The next request in order, and what the fetcher made of it."""
+        assert self._worker is not None
+        out = self._requests.out
+        try:
+            if self._inner is None:
+                out.append(next(self._requests.source))
+                result = self._worker.fetcher[out[0]]
+            else:
+                result = next(self._inner)
+        except WorkerDiedError:
+            raise
+        except Exception:
+            if out:
+                out.popleft()
+            raise
+        request = out.popleft()
+        if isinstance(result, Failure):
+            result.reraise()
+        return request, result
+
+    def __next__(self) -> Any:
+        try:
+            delivery = self._next()
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._pass.error = error
+            raise
+        self._num_yielded += 1
+        if self._pass.delivered is not None:
+            self._pass.delivered.append(delivery)
+        return delivery.batch
+
+    def _next(self) -> Delivery:
+        while True:
+            if self._due:
+                self.start()
+            if self._failure is not None:
+                raise self._failure
+            try:
+                delivery = self._take()
+            except WorkerDiedError as death:
+                self._replace(death)
+            except StopIteration:
+                if not (self._config.endless and self._num_yielded):
+                    raise
+                self._due = True
+            else:
+                self._deaths.pop(IDLE, None)
+                return delivery
+
+    def _replace(self, death: WorkerDiedError) -> None:
+        self._inner.abandon()
+        culprit, where = self._recover(death)
+        self._deaths[culprit] += 1
+        told = f"In {self._config.name}, {death}{where}"
+        if self._deaths[culprit] >= _TRIES:
+            raise RuntimeError(f"{told}, {_TRIES} times in a row. {death.cure}") from death
+        self._config.stats.replaced += max(len(death.workers), 1)
+        warnings.warn(f"{told}. New workers are fetching the lost batches again.", stacklevel=2)
+        self._launch()
+
+    def _shutdown_workers(self) -> None:
+        """Under torch's name, by which Lightning and loader subclasses stop an iterator."""
+        stop_workers(self._inner)
+        if self._worker is not None:
+            self._worker.fetcher.close()
+        self._inner = self._view = self._worker = self._receiver = None
+        self._due = True
+
+    def waiting_for(self) -> str:
+        return f"batch {self._num_yielded}"
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getattr__(self, name: str) -> Any:
+        """Subclasses look into torch's iterator, mostly for its workers."""
+        return getattr(vars(self).get("_inner"), name)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._parts, self._config, self._next_pass)

@@ -1,0 +1,52 @@
+"""Takes a stream's own ``state_dict`` as its batches are read, since a checkpoint needs that of an earlier batch."""
+
+import pickle
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from lightning_data.objects.parts import Stateful, generators_in
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import RngState
+
+_CHEAP = 2**18  # bytes; a state of n times this size is taken after every n-th batch
+
+
+class SavedState(NamedTuple):
+    state: Any
+    random: RngState | None = None
+    generators: dict[str, Any] = {}
+    ended: bool = False  # the stream had given its last item, and may have rewound itself
+
+    def dumps(self) -> bytes:
+        return cloudpickle.dumps(self)
+
+    @staticmethod
+    def loads(data: bytes) -> "SavedState":
+        return pickle.loads(data)
+
+
+class StateKeeper:
+    """Must be called where the stream runs, under its random state."""
+
+    def __init__(self, holder: Stateful, dataset: object = None) -> None:
+        self._holder, self._generators = holder, generators_in(dataset)
+        self._wait = 0
+
+    def after_batch(self, ended: bool = False) -> bytes | None:
+        if self._wait and not ended:
+            self._wait -= 1
+            return None
+        held = generators.encode_all(self._generators)
+        data = SavedState(self._holder.state_dict(), RngState.take(), held, ended).dumps()
+        self._wait = len(data) // _CHEAP
+        return data
+
+    def load(self, data: bytes) -> bool:
+        """Returns whether the stream had ended."""
+        saved = SavedState.loads(data)
+        self._holder.load_state_dict(saved.state)
+        generators.restore_all(self._generators, saved.generators)
+        if saved.random is not None:
+            saved.random.restore()
+        return saved.ended
