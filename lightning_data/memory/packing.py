@@ -6,6 +6,7 @@ Layout: the storages, arrays and records; then a pickle of the rest; then that p
 import ctypes
 import io
 import mmap
+import os
 import pickle
 import struct
 from array import array as integers
@@ -14,19 +15,23 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
+from torch.utils.data import Dataset
 
-from lightning_data.memory.segment import Segment, Writer, new_file
+from lightning_data.memory.records import ATOMS, pickles_plainly
+from lightning_data.memory.segment import Segment, Writer, map_file, new_file, written
 from lightning_data.memory.views import (
     SharedList,
     array_at,
     bytes_of,
     geometry,
     is_plain,
+    layout,
     loads,
     storage_at,
     tensor_over,
 )
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
+from lightning_data.objects.walk import members
 
 _FOOTER = struct.Struct("q")
 _LONG = 1000  # records
@@ -89,7 +94,7 @@ class _Packer:
         if is_plain(obj) and obj.numel():
             return tensor_over, (self._storage(obj.untyped_storage()), *geometry(obj))
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes and not obj.dtype.hasobject:
-            return _reopened(obj) or self._array(obj)
+            return self._mapping(obj) or self._array(obj)
         return NotImplemented
 
     def _array(self, array: Any) -> Any:
@@ -98,7 +103,20 @@ class _Packer:
             array = np.ascontiguousarray(array)
             start, stop = byte_bounds(array)
         offset = self._writer.append((ctypes.c_char * (stop - start)).from_address(start))
-        return array_at, (None, offset + array.ctypes.data - start, array.shape, array.dtype, array.strides)
+        return array_at, (None, offset + array.ctypes.data - start, *layout(array))
+
+    def _mapping(self, array: Any) -> Any:
+        """A view of a mapped file stays one, since the page cache already shares it, unless the file lacks its data."""
+        root = array
+        while getattr(root.base, "base", None) is not None:
+            root = root.base
+        if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+            return None
+        if not os.path.isfile(root.filename) or (root.mode == "c" and written(*byte_bounds(array))):
+            return None
+        file = _Later(map_file, root.filename, root.mode.replace("w", "r"))
+        file = self._stored.setdefault((id(root), 0), (root, file))[1]
+        return array_at, (file, root.offset + array.ctypes.data - root.ctypes.data, *layout(array))
 
     def _storage(self, storage: torch.UntypedStorage) -> _Later:
         key = storage.data_ptr(), storage.nbytes()
@@ -109,19 +127,16 @@ class _Packer:
 
     def store_lists(self, obj: Any, seen: set[int]) -> None:
         """Finds long lists in containers and attributes, but not in objects that pickle in a way of their own."""
-        if isinstance(obj, str | bytes | int | float | type) or id(obj) in seen:
+        if type(obj) in ATOMS or id(obj) in seen:
             return
         seen.add(id(obj))
         if type(obj) is list and _is_long(obj) and _stand_alone(obj):
             self.lists[id(obj)] = self._records(obj)
-        elif isinstance(obj, list | tuple | dict):
+        elif _may_hold_lists(obj):
             samples = isinstance(obj, list) and len(obj) > _FEW  # which must keep their types, however long they are
-            for child in obj.values() if isinstance(obj, dict) else obj:
-                if not samples or isinstance(child, torch.utils.data.Dataset):
-                    self.store_lists(child, seen)
-        elif all(getattr(type(obj), name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__")):
-            if isinstance(obj, torch.utils.data.Dataset) or not (callable(obj) or hasattr(obj, "__setstate__")):
-                self.store_lists(getattr(obj, "__dict__", 0), seen)
+            for _, member in members(obj):
+                if not samples or isinstance(member, Dataset):
+                    self.store_lists(member, seen)
 
     def _records(self, records: list[Any]) -> _Later:
         block, offsets = io.BytesIO(), integers("q", [0])
@@ -134,19 +149,9 @@ class _Packer:
         return _Later(SharedList, None, self._writer.append(np.asarray(offsets) + start), len(records))
 
 
-def _reopened(array: Any) -> Any:
-    """A view of a file that is mapped for reading stays one: the page cache already shares it."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode == "r" and root.filename):
-        return None
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _in_file, (root.filename, offset, array.shape, array.dtype, array.strides)
-
-
-def _in_file(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
+def _may_hold_lists(obj: object) -> bool:
+    is_data = isinstance(obj, Dataset) or not (callable(obj) or hasattr(obj, "__setstate__"))
+    return isinstance(obj, list | tuple | dict) or (is_data and pickles_plainly(type(obj)))
 
 
 def _is_long(records: list[Any]) -> bool:

@@ -20,47 +20,60 @@ from lightning_data.memory import memfd
 
 _ALIGNMENT = 64
 _CHECK_EVERY = 2**26  # bytes written between two looks at the free memory
+_ACCESS = {"r": mmap.ACCESS_READ, "r+": mmap.ACCESS_WRITE, "c": mmap.ACCESS_COPY}  # by `np.memmap`'s modes
 _mapped: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
 
 
 class Segment(mmap.mmap):
-    """Owns ``fd``. Lives as long as any tensor or array in it."""
+    """Owns ``fd``. Lives as long as any tensor or array in it. With a ``path``, it is a file of the user's."""
 
     fd: int
     address: int
+    mode: str
+    path: str | None
 
-    def __new__(cls, fd: int) -> Self:
-        self = super().__new__(cls, fd, 0, access=mmap.ACCESS_COPY)
-        self.fd, self.address = fd, np.frombuffer(self, np.uint8).ctypes.data
+    def __new__(cls, fd: int, mode: str = "c", path: str | None = None) -> Self:
+        self = super().__new__(cls, fd, 0, access=_ACCESS[mode])
+        self.fd, self.mode, self.path, self.address = fd, mode, path, np.frombuffer(self, np.uint8).ctypes.data
         weakref.finalize(self, os.close, fd)
         _mapped[self.address] = self
         return self
 
 
-def _reopen(handle: Any) -> Segment:
-    return Segment(handle.detach())
+def map_file(path: str, mode: str) -> Segment:
+    return Segment(os.open(path, os.O_RDWR if mode == "r+" else os.O_RDONLY), mode, path)
 
 
-ForkingPickler.register(Segment, lambda segment: (_reopen, (DupFd(segment.fd),)))
+def _reopen(handle: Any, mode: str, path: str | None) -> Segment:
+    return Segment(handle.detach(), mode, path)
+
+
+def _reduce(segment: Segment) -> Any:
+    with suppress(OSError):  # a file goes by name while it has one, since a fork server takes few descriptors
+        if segment.path and os.path.samestat(os.stat(segment.path), os.fstat(segment.fd)):
+            return map_file, (segment.path, segment.mode)
+    return _reopen, (DupFd(segment.fd), segment.mode, segment.path)
+
+
+ForkingPickler.register(Segment, _reduce)
 
 
 def pristine_segment(start: int, stop: int) -> Segment | None:
     """The segment that holds these addresses, unless this process has written to them."""
     for segment in _mapped.values():
         if segment.address <= start < stop <= segment.address + len(segment):
-            return None if _written(start, stop) else segment
+            return None if segment.mode == "c" and written(start, stop) else segment
     return None
 
 
-def _written(start: int, stop: int) -> bool:
+def written(start: int, stop: int) -> bool:
     first, last = start // mmap.PAGESIZE, (stop - 1) // mmap.PAGESIZE
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            flags = np.frombuffer(os.pread(file.fileno(), (last - first + 1) * 8, first * 8), np.uint64) >> np.uint64(
-                61
-            )
+            entries = os.pread(file.fileno(), (last - first + 1) * 8, first * 8)
     except OSError:
         return True
+    flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)
     return bool(np.any((flags & 1 == 0) & (flags != 0)))  # present or swapped, and no longer the file's page
 
 

@@ -7,7 +7,6 @@ import random
 import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -20,8 +19,8 @@ import torch
 
 from lightning_data.memory.handover import once_per_node
 from lightning_data.memory.packing import pack, unpack
-from lightning_data.memory.views import attributes
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.walk import members
 from lightning_data.ranks.base import describe_failure
 from lightning_data.ranks.node import current_node
 
@@ -88,24 +87,17 @@ def _identity(value: Any, depth: int = 5) -> str:
         return str(value)
     name = getattr(value, "__qualname__", type(value).__qualname__)
     parts: list[Any] = []
-    if isinstance(value, partial):
-        parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, MethodType):
-        parts = [value.__self__]
-    elif isinstance(value, FunctionType):
-        parts = [value.__code__.co_firstlineno, value.__defaults__]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # not yet bound
-                parts.append(cell.cell_contents)
+    if isinstance(value, FunctionType):
+        name += f":{value.__code__.co_firstlineno}"
+    if isinstance(value, partial | MethodType | FunctionType | list | tuple):
+        parts = [part for _, part in members(value)]
     elif isinstance(value, Mapping):
         parts = [part for item in value.items() for part in item]
-    elif isinstance(value, list | tuple):
-        parts = list(value)
     elif isinstance(value, set | frozenset):
         parts = sorted(_identity(part, depth - 1) for part in value)
     elif not isinstance(value, type | ModuleType) and not hasattr(type(value), "prepare_data"):
         # A configuration, say. Modules and DataModules hold much that differs by rank and has no bearing on the data.
-        parts = [part for name, part in attributes(value).items() if name[0] != "_" or isinstance(part, _SIMPLE)]
+        parts = [part for key, part in members(value) if str(key)[0] != "_" or isinstance(part, _SIMPLE)]
         if not hasattr(value, "__dict__"):  # such as a date
             parts.append(re.sub("0x[0-9a-f]+", "", repr(value)))
     return f"{name}({','.join(_identity(part, depth - 1) for part in parts) if depth else ''})"

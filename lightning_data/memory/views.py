@@ -1,21 +1,17 @@
 """Tensors, arrays and lists whose contents lie in a segment."""
 
 import pickle
-import sys
 from collections.abc import Callable, Iterator, MutableSequence
 from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
-from operator import is_not
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
+from lightning_data.memory.records import ATOMS, Changes, Path
 from lightning_data.memory.segment import Segment, pristine_segment
-
-_READS = 32  # at least, between two looks at the records that are out
-_Out = tuple[Any, list[Any], list[int]]  # a record, and its fields and their sizes when it was read
 
 # Pickles inside a segment refer to it as None.
 _reading: ContextVar[Segment] = ContextVar("segment")
@@ -33,8 +29,17 @@ def storage_at(segment: Segment | None, offset: int, size: int) -> torch.Untyped
     return torch.frombuffer(segment or _reading.get(), dtype=torch.uint8, count=size, offset=offset).untyped_storage()
 
 
-def array_at(segment: Segment | None, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, segment or _reading.get(), offset, strides)
+def array_at(segment: Segment | None, offset: int, kind: Any, shape: Any, dtype: Any, strides: Any) -> Any:
+    segment = segment or _reading.get()
+    array = np.ndarray.__new__(kind, shape, dtype, segment, offset, strides)
+    if kind is np.memmap and segment.path:  # without `_mmap`, its slices are plain arrays and `flush` does nothing
+        vars(array).update(_mmap=segment, filename=segment.path, offset=offset, mode=segment.mode)
+    return array
+
+
+def layout(array: Any) -> tuple[Any, ...]:
+    """The arguments of `array_at` after the offset."""
+    return type(array), array.shape, array.dtype, array.strides
 
 
 def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Any:
@@ -61,30 +66,28 @@ def bytes_of(storage: torch.UntypedStorage) -> Any:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
-def reduce_view(obj: object) -> Any:
+def reduce_view(obj: Any) -> Any:
     """For a pickler: sends shared data to a new process by reference, unless this process has changed it."""
     if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":
         start = obj.data_ptr()
         if segment := pristine_segment(start, start + obj.nbytes()):
             return storage_at, (segment, start - segment.address, obj.nbytes())
-    if type(obj) is np.ndarray and (segment := pristine_segment(*byte_bounds(obj))):
-        return array_at, (segment, obj.ctypes.data - segment.address, obj.shape, obj.dtype, obj.strides)
+    if type(obj) in (np.ndarray, np.memmap) and (segment := pristine_segment(*byte_bounds(obj))):
+        return array_at, (segment, obj.ctypes.data - segment.address, *layout(obj))
     return NotImplemented
 
 
 class SharedList(MutableSequence[Any]):
     """A list of records, each decoded when read, so that reference counts dirty no pages.
 
-    A record whose fields have been set is kept, privately. A change to the list makes all of it private.
+    A record tells the list when it changes, and is then kept privately. A change to the list makes all of it private.
     """
 
-    def __init__(self, segment: Segment | None, table: int, length: int, changed: dict[int, Any] | None = None) -> None:
+    def __init__(self, segment: Segment | None, table: int, length: int, kept: dict[Path, Any] | None = None) -> None:
         self._segment, self._table, self._length = segment or _reading.get(), table, length
         self._offsets = memoryview(self._segment)[table : table + 8 * (length + 1)].cast("q")
         self._private: list[Any] | None = None
-        self._changed = changed or {}
-        self._out: dict[int, _Out] = {}  # records that may still be in use
-        self._reads_left = _READS
+        self._changes = Changes(kept or {})
 
     def __len__(self) -> int:
         return self._length if self._private is None else len(self._private)
@@ -95,28 +98,10 @@ class SharedList(MutableSequence[Any]):
         if isinstance(index, slice):
             return [self[i] for i in range(self._length)[index]]
         i = range(self._length)[index]
-        if i in self._changed:
-            return self._changed[i]
-        if out := self._out.get(i):
-            return out[0]
+        if (record := self._changes.get((i,))) is not None:
+            return record
         record = loads(self._segment, self._offsets[i], self._offsets[i + 1])
-        if (fields := _fields(record)) is not None:
-            self._out[i] = record, fields, _sizes(fields)
-            self._reads_left -= 1
-            if self._reads_left <= 0:
-                self._settle()
-        return record
-
-    def _settle(self) -> None:
-        """Keeps the records that have changed, and forgets those that nobody holds any more."""
-        for i, entry in self._out.copy().items():  # other threads may be reading
-            done = _holders(entry) <= _UNHELD
-            now = _fields(entry[0]) or []
-            if len(now) != len(entry[1]) or any(map(is_not, now, entry[1])) or _sizes(now) != entry[2]:
-                self._changed[i], done = entry[0], True
-            if done:
-                self._out.pop(i, None)
-        self._reads_left = _READS + len(self._out)
+        return record if type(record) in ATOMS else self._changes.watch(record, (i,), {})
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -164,38 +149,8 @@ class SharedList(MutableSequence[Any]):
     def reduce_for_process(self) -> Any:
         if self._private is not None:
             return self.__reduce__()
-        self._settle()
-        return SharedList, (self._segment, self._table, len(self), self._changed)
-
-
-def _fields(record: Any) -> list[Any] | None:
-    """None for a record that cannot be changed."""
-    if isinstance(record, list):
-        return list(record)
-    if isinstance(record, dict):
-        return [*record, *record.values()]
-    if isinstance(record, str | bytes | int | float | tuple):
-        return None
-    fields = attributes(record)
-    return [*fields, *fields.values()] if fields or hasattr(record, "__dict__") else None
-
-
-def _sizes(fields: list[Any]) -> list[int]:
-    """They show ``record["ids"] += [end]``, which leaves the same list in the field."""
-    return [len(each) for each in fields if type(each) in (list, dict, set)]
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """Those in slots too."""
-    state: Any = object.__getstate__(value)
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
-
-
-def _holders(entry: _Out) -> int:
-    return sys.getrefcount(entry[0])  # dicts and lists take no weak references
-
-
-_UNHELD = _holders(([], [], []))
+        changed = {path[:1]: self[path[0]] for path in list(self._changes.kept)}
+        return SharedList, (self._segment, self._table, len(self), changed)
 
 
 ForkingPickler.register(SharedList, SharedList.reduce_for_process)

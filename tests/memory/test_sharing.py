@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_data import share
 from lightning_data.memory import segment
+from lightning_data.ranks.base import RankFailedError
 from tests.kit import Ids, Recorder, assert_once, note, notes, seen, trainer
 
 
@@ -126,7 +127,7 @@ def test_a_factory_that_raises_makes_all_ranks_raise():
     def loader():
         try:
             share(broken)
-        except Exception as error:
+        except (FileNotFoundError, RankFailedError) as error:
             note("errors", text=str(error))
         return DataLoader(Ids(3))
 
@@ -182,7 +183,7 @@ def test_changed_records_and_windows_and_files_stay_what_they_are():
         row["id"] *= 2
     assert [row["id"] for row in rows] == list(range(0, 4000, 2))
     assert windows.strides == (8, 8) and windows[3, 4] == 7
-    assert part[1] == 7 and part.base.filename.endswith("table.npy")
+    assert part[1] == 7 and part.filename.endswith("table.npy")
 
 
 def test_the_factorys_draws_leave_no_trace_and_configurations_tell_calls_apart():
@@ -209,7 +210,7 @@ def test_fields_that_are_set_on_records_are_kept_however_long_they_were_held():
         record.label = -1
     assert list(rows) == [{"target" if i < 2000 else "label": i} for i in range(3000)]
     assert [record.label for record in slotted] == [-1 if i % 2 else i for i in range(3000)]
-    assert not isinstance(slotted, list) and len(slotted._out) < 100
+    assert not isinstance(slotted, list)
 
 
 def test_a_factorys_draws_move_every_ranks_generators_as_a_direct_call_would():
