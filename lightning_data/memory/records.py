@@ -121,12 +121,13 @@ def _watched_type(kind: Any) -> Any:
     body = {name: _telling(getattr(kind, name)) for name in names if hasattr(kind, name)}
     body["__class__"] = property(lambda _: kind)  # a dataclass equals only what has the same `__class__`
     body["__slots__"] = () if kind.__weakrefoffset__ else ("__weakref__",)
-    if kind in _BUILT_IN:  # `type(record)(...)` is how libraries rebuild a container
-        body["__new__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)
+    body["__new__"] = lambda _, /, *args, **kwargs: kind.__new__(kind, *args, **kwargs)  # for hand-written copies
     if kind in (set, SimpleNamespace):  # which print a subclass differently
         body["__repr__"] = lambda part: repr(copy.copy(part))
     # As a first base, `_Watched` would change the layout, and an object could not take the subclass in place.
-    meta = type("Watching", (type(kind),), {"mro": lambda cls: [cls, _Watched, *kind.__mro__]})
+    hooks: dict[str, Any] = {"mro": lambda cls: [cls, _Watched, *kind.__mro__]}
+    hooks["__call__"] = staticmethod(kind)  # `type(record)(...)` is how libraries rebuild a container
+    meta = type("Watching", (type(kind),), hooks)
     subclass = meta(kind.__name__, (kind,), {**body, "__module__": kind.__module__})
     if kind in SUPPORTED_NODES:
         SUPPORTED_NODES[subclass] = SUPPORTED_NODES[kind]

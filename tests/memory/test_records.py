@@ -100,6 +100,8 @@ def test_a_record_behaves_as_its_type_and_its_copies_are_plain(kind):
     assert record == wanted and wanted == record and record != shared[4]
     for twin in (copy.copy(record), copy.deepcopy(record), pickle.loads(pickle.dumps(record, 0))):
         assert type(twin) is type(wanted) and twin == wanted
+    assert type(type(record).__new__(type(record))) is type(wanted)
+    assert type(type(record)(ids=[], label=0)) is type(wanted)
     assert b"lightning_data" not in pickle.dumps(record)
 
 
