@@ -7,7 +7,7 @@ PYTEST = -m pytest -q -n 2
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 
-.PHONY: demo test lint test-oldest test-install test-ecosystem test-xla soak bench clean
+.PHONY: demo test lint test-oldest test-install test-ecosystem test-xla soak differential bench clean
 
 demo: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python examples/digits.py
@@ -34,6 +34,9 @@ test-xla:
 
 soak: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python -m pytest -q -s tests/soak
+
+differential: $(ENVS)/dev/ready
+	DIFFERENTIAL_SEEDS=$${DIFFERENTIAL_SEEDS:-0:1500} $(ENVS)/dev/bin/python $(PYTEST) tests/differential
 
 bench: $(ENVS)/bench/ready
 	$(ENVS)/bench/bin/python -m benchmarks $(ONLY)

@@ -1,0 +1,158 @@
+"""Draws small training programs from a seed. Each is plain data, and valid on stock Lightning."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+SHUFFLES = ("shuffle", "generator", "weighted")
+STREAMS = ("stream", "sized stream")
+FIXED = ("sequential", "sequential", "sampler", "batch sampler", *STREAMS)
+
+
+@dataclass(frozen=True)
+class Loader:
+    kind: str
+    size: int
+    drop_last: bool = False
+    workers: int = 0
+    persistent: bool = False
+    set_epoch: bool = False  # whether its dataset has that method
+
+
+@dataclass
+class Program:
+    seed: int
+    comparison: str  # "stock", "ranks" or "resume"
+    ranks: int
+    batch: int  # over all ranks
+    source: str
+    train: list[Loader]
+    val: list[Loader]
+    train_as: str = "one"  # or "list", "dict", or a CombinedLoader's mode
+    val_as: str = "one"
+    flags: dict = field(default_factory=dict)
+    callbacks: list[str] = field(default_factory=list)
+    scheduler: str | None = None
+    logs: list[dict] = field(default_factory=list)
+    habits: list[str] = field(default_factory=list)
+
+    def __str__(self):
+        lines = []
+        for name, value in vars(self).items():
+            rows = value if name in ("train", "val", "logs", "habits") else [value]
+            lines += [f"{'' if n else name:12}{row}" for n, row in enumerate(rows)]
+        return "\n".join(lines)
+
+
+class Dice(random.Random):
+    def pick(self, *options):
+        return self.choice(options)
+
+    def chance(self, probability):
+        return self.random() < probability
+
+    def some(self, probability, allowed):
+        """Each allowed key, with this probability."""
+        return [name for name, valid in allowed.items() if self.chance(probability) and valid]
+
+
+def draw(seed, comparison):
+    dice = Dice(f"{comparison} {seed}")
+    ranks = dice.choice({"stock": [1], "ranks": [2, 2, 2, 3], "resume": [1] * 7 + [2]}[comparison])
+    batch = ranks * dice.pick(1, 2) if ranks > 1 else dice.pick(2, 3, 4)
+    p = Program(seed, comparison, ranks, batch, dice.pick("passed", "hooks", "datamodule"), [], [])
+    p.train = [draw_loader(dice, p, training=True) for _ in range(dice.pick(1, 1, 2))]
+    p.val = [draw_loader(dice, p, training=False) for _ in range(dice.pick(0, 1, 1, 1, 2))]
+    if len(p.train) > 1:
+        p.train_as = dice.pick("list", "dict", "min_size", "max_size_cycle", "max_size")
+    if len(p.val) > 1:
+        padded = ["min_size", "max_size_cycle"] if ranks == 1 else []  # several ranks evaluate these inexactly
+        p.val_as = dice.pick("list", "dict", "sequential", "max_size", *padded)
+    p.flags = draw_flags(dice, p)
+    p.callbacks = draw_callbacks(dice, p)
+    p.scheduler = dice.pick(None, "step", "epoch", "plateau" if p.val else None)
+    for reduce_fx in dice.sample(["mean", "sum", "max"], dice.randint(0, 3)):
+        on_step, on_epoch = dice.pick((True, False), (False, True), (True, True))
+        p.logs.append({"reduce_fx": reduce_fx, "on_step": on_step, "on_epoch": on_epoch, "sync_dist": dice.chance(0.6)})
+    p.habits = draw_habits(dice, p)
+    return p
+
+
+def draw_loader(dice, p, training):
+    kind = dice.choice(FIXED + SHUFFLES + ("shuffle", "generator") if training else FIXED)
+    loader = Loader(kind, max(12, 3 * p.batch) + dice.randrange(7), training and dice.chance(0.3))
+    if dice.chance(0.08):
+        # The batches of a stream depend on how many workers of how many ranks read it.
+        loader = replace(loader, workers=1 if kind in STREAMS else dice.pick(1, 2), persistent=dice.chance(0.5))
+    if training and (kind in STREAMS or dice.chance(0.5)):  # a stream's epoch ends when the first rank runs out
+        loader = replace(loader, size=loader.size - loader.size % p.ranks)
+    # Persistent workers learn the epoch through shared memory, which forked ranks would share too.
+    if training and kind not in STREAMS and not (loader.persistent and p.ranks > 1):
+        loader = replace(loader, set_epoch=dice.chance(0.3))
+    return loader
+
+
+def sized(loaders):
+    return all(loader.kind != "stream" for loader in loaders)
+
+
+def draw_flags(dice, p):
+    options = {
+        "accumulate_grad_batches": [2, 3],
+        "val_check_interval": [1, 2] + [0.5] * sized(p.train),
+        "check_val_every_n_epoch": [2],
+        "limit_train_batches": [3, 4] + [0.75] * sized(p.train),
+        # Ranks even out a validation's last steps, so only its first holds the same samples as on one device.
+        "limit_val_batches": [0, 1] if p.comparison == "ranks" else [0, 1, 2] + [0.5] * sized(p.val),
+        "max_steps": [4, 7, 10],
+        "num_sanity_val_steps": [1, 2],
+        "reload_dataloaders_every_n_epochs": [1, 2],
+    }
+    flags = {name: dice.choice(values) for name, values in options.items() if dice.chance(0.3)}
+    if flags.get("val_check_interval") == 2 and dice.chance(0.5):
+        flags.update(val_check_interval=5, check_val_every_n_epoch=None)  # counts batches across epochs
+    return {"max_epochs": dice.pick(2, 3, 3), "log_every_n_steps": dice.pick(1, 2, 3), **flags}
+
+
+def draw_callbacks(dice, p):
+    allowed = {
+        "stop early": bool(p.val),
+        "average weights": sized(p.train),
+        "schedule accumulation": "accumulate_grad_batches" not in p.flags,
+        "monitor lr": True,
+    }
+    saves = {"save steps": True, "save epochs": True, "save validations": bool(p.val)}
+    if p.comparison == "resume":
+        return dice.some(0.2, allowed) + [name for name, valid in saves.items() if valid]
+    return dice.some(0.2, allowed | saves)
+
+
+def draw_habits(dice, p):
+    first, kinds = p.train[0], {loader.kind for loader in p.train}
+    hooks, reloads = p.source != "passed", p.flags.get("reload_dataloaders_every_n_epochs", 0)
+    plain = first.kind not in STREAMS and not first.set_epoch and not first.persistent
+    numbered = any(loader.set_epoch or "sampler" in loader.kind for loader in p.train)
+    swappable = not hooks and p.train_as.startswith("m") and plain and first.kind in ("sequential", "shuffle")
+    common = {
+        "changes its own loader": hooks and first.kind not in STREAMS,
+        "peeks when fit starts": hooks,
+        "peeks when an epoch starts": hooks and "generator" not in kinds,
+        "plans by len": hooks and sized(p.train),
+        "plans by estimated_stepping_batches": True,
+        "fits again": p.comparison == "stock",
+        "fills a buffer": plain,
+        "keeps outputs": True,
+    }
+    frequent = {
+        "sets epochs": numbered,
+        "reseeds when an epoch starts": "generator" in kinds,
+        # Stock makes an extra iterator for a reload, which draws from the generator in those epochs alone.
+        "reseeds when an epoch ends": "generator" in kinds and reloads != 2,
+        "swaps a member": swappable and p.comparison != "ranks",  # stock does not split the new one
+        "tensor metric": True,
+        "list metric": True,
+        "computes now and then": bool(p.val),
+    }
+    habits = dice.some(0.2, common) + dice.some(0.4, frequent)
+    # A list of outputs can make a resumed run skip an epoch's end, so nothing that lasts may happen there.
+    lasting = "stop early" in p.callbacks or p.scheduler == "plateau" or "reseeds when an epoch ends" in habits
+    return [habit for habit in habits if not (habit == "keeps outputs" and p.comparison == "resume" and lasting)]
