@@ -34,12 +34,13 @@ class Program:
     scheduler: str | None = None
     logs: list[dict] = field(default_factory=list)
     habits: list[str] = field(default_factory=list)
+    compute_every: int = 0  # validation steps between calls of `metric.compute()`, or 0 for no such call
 
     def __str__(self):
         lines = []
         for name, value in vars(self).items():
             rows = value if name in ("train", "val", "logs", "habits") else [value]
-            lines += [f"{'' if n else name:12}{row}" for n, row in enumerate(rows)]
+            lines += [f"{'' if n else name:15}{row}" for n, row in enumerate(rows)]
         return "\n".join(lines)
 
 
@@ -74,6 +75,8 @@ def draw(seed, comparison):
         on_step, on_epoch = dice.pick((True, False), (False, True), (True, True))
         p.logs.append({"reduce_fx": reduce_fx, "on_step": on_step, "on_epoch": on_epoch, "sync_dist": dice.chance(0.6)})
     p.habits = draw_habits(dice, p)
+    if p.val:  # the last step is the one that some ranks may lack
+        p.compute_every = dice.pick(0, 0, 3, -(-p.val[0].size // batch))
     return p
 
 
@@ -150,7 +153,6 @@ def draw_habits(dice, p):
         "swaps a member": swappable and p.comparison != "ranks",  # stock does not split the new one
         "tensor metric": True,
         "list metric": True,
-        "computes now and then": bool(p.val),
     }
     habits = dice.some(0.2, common) + dice.some(0.4, frequent)
     # A list of outputs can make a resumed run skip an epoch's end, so nothing that lasts may happen there.

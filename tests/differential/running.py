@@ -166,10 +166,10 @@ class Model(pl.LightningModule):
             value = getattr(x, how["reduce_fx"])()
             self.log(name if how["on_epoch"] else f"{name}_step", value, batch_size=len(x), **how)
         mean, auroc = self.means[f"{stage}{loader}"], self.aurocs[f"{stage}{loader}"]
-        computes = stage == "val" and "computes now and then" in self.habits
-        if "tensor metric" in self.habits or computes:
+        every = self.program.compute_every if stage == "val" else 0
+        if "tensor metric" in self.habits or every:
             mean.update(x)
-            if computes and batch_idx % 3 == 2:
+            if every and (batch_idx + 1) % every == 0:
                 self.record("hook", name="compute", value=float(mean.compute()))
             self.log(f"{stage}_metric", mean, on_step=False, on_epoch=True)
         if "list metric" in self.habits:
@@ -230,8 +230,13 @@ class Model(pl.LightningModule):
         for n, generator in enumerate(self.data.generators):
             generator.manual_seed(50 + n)
 
+    def on_save_checkpoint(self, checkpoint):
+        if self.program.comparison == "resume":
+            self.record("dump")  # on every rank, whereas only rank 0 writes the file
+
     def on_fit_end(self):
-        self.record("weights", weights=[tensor.flatten().tolist() for tensor in self.net.state_dict().values()])
+        if self.global_rank == 0:  # a checkpoint does not hold the other ranks' BatchNorm statistics
+            self.record("weights", weights=[tensor.flatten().tolist() for tensor in self.net.state_dict().values()])
 
 
 class ModelWithLoaders(LoaderHooks, Model):

@@ -120,7 +120,7 @@ def test_several_ranks_match_one(seed):
     padded = got != wanted
 
     wanted, got = (gathered(events, "val", "epoch", "step", "loader") for events in (one, several))
-    if "computes now and then" in program.habits:  # a rank without a sample replays one
+    if program.compute_every:  # a rank without a sample replays one
         wanted, got = ({where: set(samples) for where, samples in each.items()} for each in (wanted, got))
     assert got == wanted
 
@@ -163,10 +163,11 @@ def test_a_resumed_run_matches_the_unbroken_one(seed):
             return not skips_end and "list" not in event["name"]  # lists cover only the batches since the resume
         return is_epoch_value(event) or event["event"] in ("train", "val", "weights")
 
-    # A checkpoint holds no gradients, so one from inside an accumulation window goes back to the window's start.
-    window = [n for n, event in enumerate(first) if event["event"] == "train" and event["step"] == save["step"]]
-    due = list(filter(comparable, first[min([position, *window]) :]))
     for rank in range(program.ranks):
-        wanted, got = ([e for e in events if e["rank"] == rank and comparable(e)] for events in (whole, resumed))
-        count = len(due) if rank == 0 else len(due) - len(only(due, "log"))
-        assert_same(f"The traces of rank {rank}", unbroken=wanted[-count:], resumed=got)
+        wanted, got = ([event for event in events if event["rank"] == rank] for events in (whole, resumed))
+        dumps = [n for n, event in enumerate(wanted) if event["event"] == "dump"]
+        # A checkpoint holds no gradients, so one from inside an accumulation window goes back to the window's start.
+        window = [n for n, event in enumerate(wanted) if event["event"] == "train" and event["step"] == save["step"]]
+        start = min([dumps[only(first, "save").index(save)], *window])
+        wanted, got = list(filter(comparable, wanted[start:])), list(filter(comparable, got))
+        assert_same(f"The traces of rank {rank}", unbroken=wanted, resumed=got)
