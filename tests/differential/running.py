@@ -198,12 +198,12 @@ class Model(pl.LightningModule):
         """Leaves the data as it is in epoch 0, whose iterator stock has made before this hook."""
         self.record("hook", name="module.on_train_epoch_start")
         epoch = self.current_epoch
+        if "fills a buffer" in self.habits:
+            self.data.buffer[:] = range(1000 * epoch, 1000 * epoch + self.program.train[0].size)
         if "changes its own loader" in self.habits and (dataset := self.own_loader().dataset) is not self.data.buffer:
             dataset.offset = 900
         if "peeks when an epoch starts" in self.habits:
             next(iter(self.own_loader()))
-        if "fills a buffer" in self.habits:
-            self.data.buffer[:] = range(1000 * epoch, 1000 * epoch + self.program.train[0].size)
         if "swaps a member" in self.habits and epoch:
             new = self.data.loader(self.program.train[0], 0, 1000 * epoch)
             self.data.passed.flattened = [new, *self.data.passed.flattened[1:]]
