@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
+from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_data.objects.text import decode_tensor, encode_tensor
 
@@ -35,6 +36,10 @@ def _counts(metric: Metric) -> dict[str, int]:
     return {name: value for name, value in vars(metric).items() if type(value) is int and name[0] == "_"}
 
 
+def _updates(metric: Metric) -> int:
+    return sum(_counts(metric).values()) if isinstance(metric, WrapperMetric) else metric._update_count
+
+
 class TrainingMetrics:
     """Tells the metrics that training updates from those that only validation does, by when their counts change."""
 
@@ -49,17 +54,17 @@ class TrainingMetrics:
         self.training_goes_on()
 
     def training_goes_on(self) -> None:
-        self._others = {name: (each, each._update_count) for name, each in self._metrics.items()}
+        self._others = {name: (each, _updates(each)) for name, each in self._metrics.items()}
         for name in self._trained:
             del self._others[name]
 
     def take(self, look: bool = True) -> dict[str, MetricCopy]:
         """Without a ``look`` for newly updated ones, as after a validation."""
-        if look and (new := [name for name, (each, count) in self._others.items() if each._update_count != count]):
+        if look and (new := [name for name, (each, count) in self._others.items() if _updates(each) != count]):
             self._trained.update(new)
             self.training_goes_on()
         used = [(name, self._metrics[name]) for name in self._trained]
-        return {name: _copy(metric) for name, metric in used if metric._update_count}
+        return {name: _copy(metric) for name, metric in used if _updates(metric)}
 
     def restore(self, stored: Sequence[Mapping[str, Any]], mine: Sequence[int]) -> list[str]:
         """Merges the states of the old ranks that are ``mine``. Returns the names of those that cannot be restored."""

@@ -21,6 +21,7 @@ from lightning_data.loaders.integers import dataset_integers, integers_in
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import Passes, RankCopy, has_own_iterator, held_iterators, original_of
 from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, splitters_of, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
@@ -28,7 +29,6 @@ from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import Place
 from lightning_data.objects.parts import (
     datasets_in,
-    generators_in,
     has_own_iter,
     has_state,
     holds_iterator,
@@ -158,9 +158,8 @@ def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: boo
     direct = direct or (isinstance(stream_of(loader), ShardedStream) and has_own_iterator(loader))
     for splitter in splitters:
         splitter.bind(Place(context.rank, context.replicas, batch_size, blocks, not context.pad, direct, runs_on))
-        if splitter.is_native:  # a library that shuffles without a seed must do so alike on all ranks
-            held = generators_in(splitter.source)
-            generators.restore_all(held, context.ranks.broadcast(generators.encode_all(held)))
+        if hugging_face.is_stream(splitter.source) and context.ranks.size > 1:
+            hugging_face.agree_on_order(splitter.source, context)
             splitter.split_again()
 
 

@@ -23,7 +23,7 @@ class EpochLength:
         """The most steps that the epoch may have, however long its data turns out to be."""
         if isinstance(self._limit, int):
             return self._limit
-        return math.inf if self._limit == 1.0 else self._adapter.fit_loop.max_batches
+        return math.inf if self._limit == 1.0 else self.limited or self._adapter.fit_loop.max_batches
 
     def measure(self, first: bool = False) -> None:
         """A collective. Reads the loaders' lengths, and tells the Trainer if the epoch's has changed."""

@@ -70,5 +70,5 @@ def test_a_stream_resumes_without_reading_its_beginning_again():
     promises.fit(stream, max_epochs=1, callbacks=[kit.save_every(1)])
     os.remove("reads.jsonl")
     promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)
-    consumed = 3 * BATCH * promises.RANKS  # rank 0 had not yet read past rank 1's last item
-    assert min(read["item"] for read in kit.notes("reads")) == consumed - 1
+    passed = 2 * BATCH * promises.RANKS  # the third step's batch is read again, to check the state
+    assert min(read["item"] for read in kit.notes("reads")) == passed

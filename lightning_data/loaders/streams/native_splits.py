@@ -1,11 +1,10 @@
 """Streams' own ways to split, with which a rank does not read what it would throw away."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_data.loaders.streams import webdataset
+from lightning_data.loaders.streams import hugging_face, webdataset
 
 
 def is_split_throughout(stream: object) -> bool:
@@ -13,21 +12,13 @@ def is_split_throughout(stream: object) -> bool:
     return all(hasattr(type(stream), name) for name in ("set_num_workers", "set_batch_size"))
 
 
-def is_hugging_face(stream: object) -> bool:
-    return getattr(sys.modules.get("datasets"), "IterableDataset", None) in type(stream).__mro__
-
-
 def split_over_ranks(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any:
     """This rank's part of a stream that splits itself over workers, or None if it offers no way.
 
     ``seed`` gives the pass's seed, which is the same for all readers.
     """
-    if is_hugging_face(stream):
-        if stream._distributed or replicas == 1:  # Hugging Face does not tell in public whether it has been split
-            return stream
-        from datasets.distributed import split_dataset_by_node
-
-        return split_dataset_by_node(stream, rank, replicas)
+    if hugging_face.is_stream(stream):
+        return hugging_face.split(stream, rank, replicas)
     return webdataset.split(stream, rank, replicas, seed)
 
 

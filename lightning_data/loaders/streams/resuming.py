@@ -78,17 +78,16 @@ def _from_bookmark(loader: "StreamLoader", target: Position, bookmark: Bookmark)
     generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target, bookmark)
     try:
-        batch = reader.read()
+        batches = [reader.read() for _ in bookmark.digests or [None]]
     except Exception:
-        if loader.keeps_own_state:
+        if loader.keeps_own_state and not bookmark.digests:
             raise
-        batch = None  # torch never loads a dataset's state, so one that cannot be loaded is none
-    for number, digest in enumerate(bookmark.digests):
-        batch = reader.read() if number else batch
-        if batch is None or fingerprint(batch.data, sampled=True) != digest:
-            reader.close()
-            return None
-    return reader, batch
+        batches = []  # a state that fails gives no batch; an error of the stream's own comes again without it
+    digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
+    if batches and bookmark.digests in ((), digests):
+        return reader, batches[-1]
+    reader.close()
+    return None
 
 
 def _from_start(loader: "StreamLoader", target: Position) -> Reached:
