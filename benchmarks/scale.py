@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import lightning_data
 from benchmarks.contenders import QUIET, timed_fit
 from benchmarks.workloads import Idle, Trivial
-from lightning_data.connector import state
+from lightning_data.checkpoint import envelope
 
 
 class Reports(Idle):
@@ -76,10 +76,10 @@ def seek():
 
     def resume_at(share, path):
         checkpoint, steps = torch.load(path), int(10**9 * share) // 32
-        stored = state.unseal(checkpoint["loops"][state.KEY], "")
+        stored = envelope.unseal(checkpoint["loops"][envelope.KEY], "")
         stored.update(batch=steps, total_batches=steps)
-        stored["ranks"][0]["loaders"][0].update(batches=steps, entries=32 * steps)
-        checkpoint["loops"][state.KEY] = state.seal(stored)
+        stored["ranks"][0]["loaders"][0]["position"].update(batches=steps, entries=32 * steps)
+        checkpoint["loops"][envelope.KEY] = envelope.seal(stored)
         torch.save(checkpoint, path)
         started = time.perf_counter()
         trainer = lightning_data.Trainer(**QUIET, max_steps=201)

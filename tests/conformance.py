@@ -8,7 +8,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from tests.kit import Validating, notes, trainer
+from tests.kit import Recorder, Validating, notes, trainer
 
 
 class Noisy(Validating):
@@ -30,6 +30,10 @@ class Noisy(Validating):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+
+class Joins(Recorder):
+    ids = Noisy.ids
 
 
 class SavesIn(pl.Callback):

@@ -1,6 +1,7 @@
 """Tiny datasets, a model that records what it saw, and notes that cross processes."""
 
 import json
+import multiprocessing
 import os
 import random
 import socket
@@ -8,11 +9,14 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import pytorch_lightning as pl
 import torch
+from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_data import DataOptions, Trainer
@@ -83,6 +87,37 @@ def python(*arguments, timeout=100, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def unsupervised(ranks, module, **settings):
+    """Each rank catches its error and lives on, so no closed process ends the others' collectives."""
+
+    def rank(number, port, ended):
+        os.environ.update(LOCAL_RANK=str(number))
+        run = trainer(ranks, "ddp", **settings)
+        os.environ.update(MASTER_PORT=port)
+        try:
+            run.fit(Recorder(), module)
+        except Exception as error:
+            note("errors", rank=number, kind=type(error).__name__, text=str(error))
+        ended.wait(20)
+
+    context, port = multiprocessing.get_context("fork"), free_port()
+    ended = context.Barrier(ranks)
+    processes = [context.Process(target=rank, args=(number, port, ended)) for number in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(25)
+    assert [process.exitcode for process in processes] == [0] * ranks
+
+
+@contextmanager
+def raises(kind, match):
+    """Also where a rank raises it, which the launcher passes on as text."""
+    with pytest.raises((kind, ProcessRaisedException), match=match) as caught:
+        yield
+    assert isinstance(caught.value, kind) or f"{kind.__name__}: " in str(caught.value)
 
 
 class Ids(Dataset):

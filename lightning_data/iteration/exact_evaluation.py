@@ -32,25 +32,18 @@ _MANY = 2**30
 class ExactEvaluation:
     """One loader, or several in step.
 
-    ``communicates`` is what earlier passes have shown, if any. A ``careful`` evaluation takes a step that has not run
-    yet to communicate, and leaves no rank without a step: code that gathers its outputs at the end counts on one.
+    A ``careful`` evaluation takes a step that has not run yet to communicate, and leaves no rank without a step: code
+    that gathers its outputs at the end counts on one. No pass learns from another, so a resume changes none.
     """
 
     def __init__(
-        self,
-        loaders: Sequence[PreparedLoader],
-        mode: Mode,
-        limit: float,
-        ranks: Ranks,
-        careful: bool,
-        communicates: bool | None,
+        self, loaders: Sequence[PreparedLoader], mode: Mode, limit: float, ranks: Ranks, careful: bool
     ) -> None:
         self._loaders, self._mode, self._limit, self._ranks, self._careful = loaders, mode, limit, ranks, careful
-        self.communicates = communicates
+        self._communicates = False
         self.guard = StepGuard(ranks, loaders[0].name)
         self.steps = 0  # that any rank has run
         self.replays = False  # this rank has replayed
-        self.next_starts: Sequence[Position] = ()
 
     def run(self, positions: Sequence[Position]) -> Generator[StepBatch, None, None]:
         with self._ranks.watching_collectives(self.guard.before_collective) as visible:
@@ -59,20 +52,19 @@ class ExactEvaluation:
             try:
                 yield from self._follow(passes) if passes else self._in_lockstep(positions)
             finally:
-                self.next_starts = [each.close() for each in passes] or self.next_starts
-            if self._agree()[0] or self.steps:
-                self.communicates = bool(self.communicates)
+                for each in passes:
+                    each.close()
+            self._agree()  # meets a rank that is about to communicate alone
 
     def _agree(self, *values: int) -> list[int]:
         """A collective, which also tells all ranks whether a step has communicated."""
         talked, *rest = self.guard.agree([self.guard.seen or self._assumed, *values])
-        self.communicates = self.communicates or (True if talked else self.communicates)
-        return [talked, *rest]
+        self._communicates |= bool(talked)
+        return rest
 
     def _needs_level(self, lacking: bool, cuts: bool = True) -> bool:
         """Whether the next step needs equal batches on all ranks. Whole batches are not ``cut`` on a mere chance."""
-        first = self._careful and not self.steps
-        return bool(self.communicates) or (first and (lacking or (cuts and self.communicates is None)))
+        return self._communicates or (self._careful and not self.steps and (lacking or cuts))
 
     def _guarded(self, step: StepBatch | None, uneven: bool) -> Iterator[StepBatch]:
         """Runs a step, or waits in its place on a rank that has none."""
@@ -144,7 +136,6 @@ class ExactEvaluation:
         steps = CombinedIterator(self._loaders, positions, self._mode, Opener(self._ranks, together=False), self._limit)
         with closing(steps):
             yield from self._level_steps(steps)
-        self.next_starts = steps.close()
         self._compare_ranks()
 
     def _level_steps(self, steps: Iterator[StepBatch]) -> Iterator[StepBatch]:
@@ -158,7 +149,7 @@ class ExactEvaluation:
             own = [-1, 1, 0, -_MANY, 0]
             if step is not None:
                 own = [self._ranks.rank, 0, not (size and sliceable), -(size or step.samples), size or step.samples]
-            _, donor, lacking, whole, least, most = self._agree(*own)
+            donor, lacking, whole, least, most = self._agree(*own)
             if donor < 0:
                 return
             if is_time_to_compare(self.steps):

@@ -36,7 +36,6 @@ class Evaluating:
         self.guard: StepGuard | None = None
         self._lengths: list[float] = []
         self._limits: list[float] = []
-        self._communicates: dict[int, bool | None] = {}
 
     def measure(self, stage: Any, limit: float) -> list[float]:
         """A collective. Each loader's number of steps on the rank that has most, so that all ranks decide alike."""
@@ -98,7 +97,7 @@ class Evaluating:
             samples, repeated = 0, sum(loader.context.stats.repeated for loader in loaders)
             steps: Any
             if self.exact:
-                exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful, self._communicates.get(index))
+                exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful)
                 steps, self.guard = exact.run(positions), exact.guard
             else:
                 opener = Opener(run.ranks, together=False, look_ahead=ahead)
@@ -113,10 +112,8 @@ class Evaluating:
             if run.ranks.size > 1 and run.options.exact_evaluation:
                 padded = sum(loader.context.stats.repeated for loader in loaders) > repeated
                 _tell_of_repeats(loaders[0], run.ranks.all_reduce_max([self.exact and exact.replays, padded]))
-            if self.exact:
-                self._communicates[index] = exact.communicates
-                if exact.steps and done is not None:
-                    done(loaders[0], samples, real)
+            if self.exact and exact.steps and done is not None:
+                done(loaders[0], samples, real)
 
     def __reduce__(self) -> Any:
         return type(None), ()

@@ -9,11 +9,25 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.tuner import Tuner
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from lightning_data import DataConnector
 from lightning_data.trainer import trainer as trainer_module
-from tests.kit import Ids, Recorder, Reusable, Validating, assert_once, batches, note, notes, seen, trainer, warned
+from tests.kit import (
+    Ids,
+    Recorder,
+    Reusable,
+    Validating,
+    assert_once,
+    batches,
+    note,
+    notes,
+    raises,
+    seen,
+    trainer,
+    warned,
+)
 
 
 class Module(pl.LightningDataModule):
@@ -168,17 +182,17 @@ class Returns(Recorder):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
-    ("arguments", "told"),
+    ("arguments", "kind", "told"),
     [
-        ((Recorder(),), r"`Recorder` has none. Add `def train_dataloader"),
-        ((Returns(None),), r"`Returns.train_dataloader\(\)`. Found None. Add the missing `return`"),
-        ((Returns(Ids(4)),), r"Found a Dataset \(`Ids`\). Wrap it: `DataLoader\(dataset"),
-        ((Recorder(), 5), r"passed to `Trainer.fit\(train_dataloaders=...\)`. Found 5"),
-        ((Recorder(), Module(), DataLoader(Ids(1))), "Pass the DataModule alone"),
+        ((Recorder(),), MisconfigurationException, r"`Recorder` has none. Add `def train_dataloader"),
+        ((Returns(None),), TypeError, r"`Returns.train_dataloader\(\)`. Found None. Add the missing `return`"),
+        ((Returns(Ids(4)),), TypeError, r"Found a Dataset \(`Ids`\). Wrap it: `DataLoader\(dataset"),
+        ((Recorder(), 5), TypeError, r"passed to `Trainer.fit\(train_dataloaders=...\)`. Found 5"),
+        ((Recorder(), Module(), DataLoader(Ids(1))), MisconfigurationException, "Pass the DataModule alone"),
     ],
 )
-def test_bad_input_says_what_to_type(ranks, arguments, told):
-    with pytest.raises(Exception, match=told):
+def test_bad_input_says_what_to_type(ranks, arguments, kind, told):
+    with raises(kind, told):
         trainer(ranks).fit(*arguments)
 
 
@@ -192,7 +206,7 @@ def test_a_dataset_of_batches_works_with_a_warning():
 
 
 def test_ranks_with_different_numbers_of_loaders_are_stopped():
-    with pytest.raises(Exception, match="different numbers of loaders"):
+    with raises(RuntimeError, "different numbers of loaders"):
         trainer().fit(Recorder(), lambda: [DataLoader(Ids(4))] * (1 + torch.distributed.get_rank()))
 
 

@@ -75,7 +75,8 @@ def draw(seed, comparison):
         on_step, on_epoch = dice.pick((True, False), (False, True), (True, True))
         p.logs.append({"reduce_fx": reduce_fx, "on_step": on_step, "on_epoch": on_epoch, "sync_dist": dice.chance(0.6)})
     p.habits = draw_habits(dice, p)
-    if p.val:  # the last step is the one that some ranks may lack
+    pads = ranks > 1 and p.val_as == "max_size"  # if its step communicates
+    if p.val and not pads:  # the last step is the one that some ranks may lack
         p.compute_every = dice.pick(0, 0, 3, -(-p.val[0].size // batch))
     return p
 

@@ -42,7 +42,7 @@ def test_a_table_evaluates():
 
 @pytest.mark.parametrize(("n", "finding"), [(44, "the rows on rank 1"), (45, "rank 1 has 22")])
 def test_a_table_that_the_user_split_is_refused(n, finding):
-    with pytest.raises(Exception, match=f"(?s)different datasets.*{finding}.*use_distributed_sampler=False"):
+    with kit.raises(RuntimeError, f"(?s)different datasets.*{finding}.*use_distributed_sampler=False"):
         promises.fit(partial(split_by_user, n))
     assert not kit.seen()
 

@@ -108,5 +108,5 @@ def test_shards_shuffled_before_the_split_come_once():
 
 def test_fewer_archives_than_ranks_are_refused():
     write(1)
-    with pytest.raises(Exception, match="fewer shards than workers"):
+    with kit.raises(ValueError, "fewer shards than workers"):
         promises.fit(partial(plain, shards=1))

@@ -1,7 +1,5 @@
 """One rank's failure reaches the others, with nobody to supervise them."""
 
-import multiprocessing
-import os
 import time
 from datetime import timedelta
 
@@ -9,7 +7,7 @@ import pytest
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
-from tests.kit import Ids, Recorder, free_port, note, notes, trainer
+from tests.kit import Ids, Recorder, notes, trainer, unsupervised
 
 
 class Fails(pl.LightningDataModule):
@@ -32,29 +30,6 @@ class Fails(pl.LightningDataModule):
     def train_dataloader(self):
         self.run("train_dataloader")
         return DataLoader(Ids(6))
-
-
-def unsupervised(ranks, module, **settings):
-    """Each rank catches its error and lives on, so no closed process ends the others' collectives."""
-
-    def rank(number, port, ended):
-        os.environ.update(LOCAL_RANK=str(number))
-        run = trainer(ranks, "ddp", **settings)
-        os.environ.update(MASTER_PORT=port)
-        try:
-            run.fit(Recorder(), module)
-        except Exception as error:
-            note("errors", rank=number, kind=type(error).__name__, text=str(error))
-        ended.wait(20)
-
-    context, port = multiprocessing.get_context("fork"), free_port()
-    ended = context.Barrier(ranks)
-    processes = [context.Process(target=rank, args=(number, port, ended)) for number in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(25)
-    assert [process.exitcode for process in processes] == [0] * ranks
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from datetime import timedelta
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.kit import Recorder, note, notes, seen, trainer
-from tests.ranks.test_failing_together import unsupervised
+from tests.kit import Recorder, note, notes, raises, seen, trainer, unsupervised
 
 
 class Agrees(Recorder):
@@ -57,5 +57,5 @@ def test_a_streams_failure_reaches_the_ranks_that_wait_to_agree(failing):
 
 def test_the_strategys_time_out_ends_the_wait_for_a_stuck_rank():
     strategy = pl.strategies.DDPStrategy(start_method="fork", timeout=timedelta(seconds=3))
-    with pytest.raises(Exception, match="one did not come in time"):
+    with raises(torch.distributed.DistNetworkError, "one did not come in time"):
         trainer(2, strategy).fit(Recorder(), DataLoader(Uneven(lambda rank: time.sleep(5 * rank))))

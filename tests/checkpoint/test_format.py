@@ -12,8 +12,22 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_data import shard
 from lightning_data.trainer import saving
-from tests.integration.test_resume import Counts, Joins
-from tests.kit import Augmented, Ids, Recorder, Shuffled, assert_once, batches, notes, save_every, seen, trainer, warned
+from tests.conformance import Joins
+from tests.kit import (
+    Augmented,
+    Ids,
+    Recorder,
+    Shuffled,
+    assert_once,
+    batches,
+    notes,
+    raises,
+    save_every,
+    seen,
+    trainer,
+    warned,
+)
+from tests.sources import Counts
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -125,7 +139,7 @@ def test_the_launching_process_knows_no_progress_and_says_so():
         def on_train_batch_end(self, *_):
             raise KeyError
 
-    with pytest.raises(Exception, match="KeyError"):
+    with raises(KeyError, "on_train_batch_end"):
         trainer(callbacks=[pl.callbacks.OnExceptionCheckpoint(".")]).fit(Fails("first"), loader())
     trainer(1).fit(Recorder(), loader(), ckpt_path="on_exception.ckpt")
     assert warned("process that launched the ranks") and len(notes("run")) == 8

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -18,7 +19,7 @@ from torch.utils.data import (
 )
 
 from lightning_data import CombinedLoader, CycleIterator, shard
-from tests.conformance import Noisy, assert_resumes_anywhere
+from tests.conformance import Joins, Noisy, assert_resumes_anywhere
 from tests.kit import (
     Augmented,
     Buckets,
@@ -33,34 +34,13 @@ from tests.kit import (
     batches,
     note,
     notes,
+    raises,
     save_every,
     seen,
     trainer,
     warned,
 )
-from tests.loaders.test_splitting import HoldsGenerator, InPlace, Lazy
-from tests.loaders.test_streams import ShuffleBuffer, UnseededGenerator
-
-
-class Counts:
-    """A loader with a state of its own, which notes what it reads."""
-
-    def __init__(self, size=3):
-        self.size, self.position, self.epoch = size, 0, 0
-
-    def __iter__(self):
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        while self.position < self.size:
-            self.position += 1
-            note("read")
-            yield torch.tensor([100 * rank + 10 * self.epoch + self.position + random.random()])
-        self.position, self.epoch = 0, self.epoch + 1
-
-    def state_dict(self):
-        return {"position": self.position, "epoch": self.epoch}
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
+from tests.sources import Counts, HoldsGenerator, InPlace, Lazy, ShuffleBuffer, UnseededGenerator, shuffled
 
 
 class Cursor(IterableDataset):
@@ -125,10 +105,6 @@ class Twice(DataLoader):
 class Windows(Reusable):
     def __len__(self):
         return 2
-
-
-def shuffled(size=12, **settings):
-    return DataLoader(Augmented(size), 2, shuffle=True, **settings)
 
 
 LOADERS = {
@@ -292,14 +268,10 @@ def test_after_sigkill_of_one_rank():
     whole, rest = Noisy("whole"), Noisy("rest")
     trainer(max_epochs=2).fit(whole, shuffled())
     pl.seed_everything(0)
-    with pytest.raises(Exception, match=r"SIGKILL|Connection"):
+    with pytest.raises((ProcessExitedException, ProcessRaisedException), match=r"SIGKILL|Connection"):
         trainer(max_epochs=2, callbacks=[save_every(1)]).fit(Dies("first"), shuffled())
     trainer(max_epochs=2).fit(rest, shuffled(), ckpt_path="ckpt/4.ckpt")
     assert torch.equal(whole.weight, rest.weight)
-
-
-class Joins(Recorder):
-    ids = Noisy.ids
 
 
 def first_steps(loader, ranks=2, steps=3):
@@ -360,7 +332,7 @@ def test_a_loaders_own_state_spares_the_reads():
 )
 def test_changed_data_is_refused_with_a_way_on(before, after, ranks, told):
     path = first_steps(before)
-    with pytest.raises(Exception, match=f"{told}.*resume_from_next_epoch=True"):
+    with raises(RuntimeError, f"{told}.*resume_from_next_epoch=True"):
         trainer(ranks).fit(Joins(), after, ckpt_path=path)
     trainer(ranks, max_epochs=2, options={"resume_from_next_epoch": True}).fit(Joins(), after, ckpt_path=path)
     assert {record["epoch"] for record in notes("run")} == {1} and notes("run")[0]["step"] == 3

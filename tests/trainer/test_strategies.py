@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from tests.kit import Augmented, Ids, Recorder, Validating, assert_once, note, notes, seen, trainer
+from tests.kit import Augmented, Ids, Recorder, Validating, assert_once, note, notes, raises, seen, trainer
 
 
 class DeviceLoader:
@@ -72,7 +72,7 @@ def test_an_error_that_the_wrapper_swallows_fails_the_run():
                 raise OSError("truncated")
             return i
 
-    with pytest.raises(Exception, match=r"(?s)truncated.*index 5"):
+    with raises(OSError, r"(?s)truncated.*index 5"):
         trainer(2, Rewraps(DeviceLoader)).fit(Recorder(), DataLoader(Corrupt(8)))
 
 

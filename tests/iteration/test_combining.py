@@ -6,7 +6,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_data import CombinedLoader, CycleIterator, shard
-from tests.kit import Ids, Recorder, Stream, Validating, assert_once, note, notes, seen, trainer
+from lightning_data.loaders.batch import EmptyLoaderError
+from tests.kit import Ids, Recorder, Stream, Validating, assert_once, note, notes, raises, seen, trainer
 
 
 class TakesBoth(Validating):
@@ -126,6 +127,6 @@ def test_loaders_in_step_are_evaluated_once(mode, short):
 def test_an_empty_training_loader_is_named(empty):
     with pytest.raises(RuntimeError, match=r"train_dataloader is empty.*limit_train_batches=0"):
         trainer(1).fit(Recorder(), empty)
-    with pytest.raises(Exception, match=r"train_dataloader\[1\]"):
+    with raises(EmptyLoaderError, r"train_dataloader\[1\]"):
         trainer().fit(Recorder(), [DataLoader(Ids(8)), empty])
     assert not notes("run")

@@ -12,8 +12,8 @@ import torchmetrics
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.conformance import Noisy, SavesIn, assert_resumes_anywhere
-from tests.integration.test_resume import shuffled
 from tests.kit import Ids, Recorder, Stream, batches, note, notes, save_every, trainer, warned
+from tests.sources import shuffled
 
 
 def test_what_the_modules_hooks_do_to_its_state_happens_once_and_epoch_sums_are_whole():

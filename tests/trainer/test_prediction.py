@@ -4,10 +4,11 @@ from dataclasses import dataclass
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from lightning_data import shard
-from tests.kit import Buckets, Ids, Recorder, Stream, assert_once, note, notes, seen, trainer
+from tests.kit import Buckets, Ids, Recorder, Stream, assert_once, note, notes, raises, seen, trainer
 
 GATHER = {"gather_predictions": True}
 
@@ -77,7 +78,7 @@ def test_large_predictions_and_local_classes_reach_the_launching_process():
 
 
 def test_asking_forked_ranks_for_predictions_names_the_option():
-    with pytest.raises(Exception, match="gather_predictions=True"):
+    with raises(MisconfigurationException, "gather_predictions=True"):
         trainer().predict(Recorder(), DataLoader(Ids(4)), return_predictions=True)
 
 

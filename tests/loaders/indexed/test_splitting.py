@@ -28,10 +28,12 @@ from tests.kit import (
     batches,
     note,
     notes,
+    raises,
     seen,
     trainer,
     warned,
 )
+from tests.sources import HoldsGenerator, InPlace, Lazy
 
 
 class OwnSeeds(Recorder):
@@ -40,41 +42,6 @@ class OwnSeeds(Recorder):
             torch.manual_seed(99)
             np.random.seed(99)
             random.seed(99)
-
-
-class Lazy:
-    """Draws from all three generators as it goes, and has no length."""
-
-    def __iter__(self):
-        left = list(range(24))
-        while left:
-            yield left.pop((random.randrange(99) + np.random.randint(99) + int(torch.randint(99, ()))) % len(left))
-
-
-class HoldsGenerator:
-    def __init__(self):
-        self.rng = np.random.default_rng(4)
-
-    def __iter__(self):
-        return iter(self.rng.permutation(24).tolist())
-
-    def __len__(self):
-        return 24
-
-
-class InPlace:
-    """Each epoch's order depends on all before it."""
-
-    def __init__(self):
-        self.indices, self.passes = list(range(24)), 0
-
-    def __iter__(self):
-        random.Random(self.passes).shuffle(self.indices)
-        yield from self.indices
-        self.passes += 1
-
-    def __len__(self):
-        return 24
 
 
 SAMPLERS = {
@@ -199,7 +166,7 @@ def test_splitting_can_be_turned_off():
     ids=["length", "subset"],
 )
 def test_ranks_with_different_datasets_are_stopped(dataset):
-    with pytest.raises(Exception, match=r"different datasets.*seed_everything.*use_distributed_sampler=False"):
+    with raises(RuntimeError, r"different datasets.*seed_everything.*use_distributed_sampler=False"):
         trainer().fit(OwnSeeds(), lambda: DataLoader(dataset(), 4))
 
 

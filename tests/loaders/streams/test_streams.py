@@ -4,7 +4,6 @@ import itertools
 import pickle
 import random
 
-import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -12,6 +11,7 @@ from torch.distributed import get_rank
 from torch.utils.data import ChainDataset, DataLoader, get_worker_info
 
 from lightning_data import shard
+from lightning_data.loaders.batch import EmptyLoaderError
 from tests.kit import (
     Ids,
     Recorder,
@@ -23,29 +23,12 @@ from tests.kit import (
     batches,
     note,
     notes,
+    raises,
     seen,
     trainer,
     warned,
 )
-
-
-class ShuffleBuffer(Stream):
-    def __iter__(self):
-        buffer = []
-        for i in self.ids:
-            buffer.append(i)
-            if len(buffer) > 6:
-                yield buffer.pop(np.random.randint(7))
-        yield from buffer
-
-
-class UnseededGenerator(Stream):
-    def __init__(self, size):
-        super().__init__(size)
-        self.rng = np.random.default_rng()
-
-    def __iter__(self):
-        return iter(self.rng.permutation(len(self.ids)).tolist())
+from tests.sources import ShuffleBuffer, UnseededGenerator
 
 
 class OverWorkers(Shuffled):
@@ -184,7 +167,7 @@ def test_uneven_streams_end_together_step_and_validate(kind, settings):
 
 
 def test_a_rank_without_data_is_an_error():
-    with pytest.raises(Exception, match="Rank 1 has no data at all"):
+    with raises(EmptyLoaderError, "Rank 1 has no data at all"):
         trainer().fit(Recorder(), lambda: DataLoader(Stream(0 if get_rank() else 8), 4))
 
 
