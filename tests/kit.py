@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -117,7 +118,7 @@ def raises(kind, match):
     """Also where a rank raises it, which the launcher passes on as text."""
     with pytest.raises((kind, ProcessRaisedException), match=match) as caught:
         yield
-    assert isinstance(caught.value, kind) or f"{kind.__name__}: " in str(caught.value)
+    assert isinstance(caught.value, kind) or re.search(rf"\b{kind.__name__}(: |\n)", str(caught.value))
 
 
 class Ids(Dataset):
