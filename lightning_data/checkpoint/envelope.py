@@ -1,4 +1,4 @@
-"""The envelope of what we store: a format version and a checksum around plain data. See ``docs/checkpoints.md``."""
+"""The envelope of what we store: a format version and a checksum around plain data. See `docs/checkpoint-format.md`."""
 
 import json
 import zlib
