@@ -1,7 +1,10 @@
 import ast
 from pathlib import Path
 
+import pytorch_lightning as pl
+
 import lightning_data
+from lightning_data.trainer.names import listed_names
 
 PACKAGE = Path(lightning_data.__file__).parent
 LAYERS = [
@@ -33,12 +36,32 @@ def imports(path):
 
 def test_imports_point_down_the_layers():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS[1:])
-    for path in PACKAGE.glob("*/*.py"):
-        layer = path.parent.name
+    for path in PACKAGE.glob("*/**/*.py"):
+        layer = path.relative_to(PACKAGE).parts[0]
         for top, *rest in imports(path):
             assert top != "lightning_data" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
             assert top not in LIGHTNING or layer == "trainer", path
             assert top not in ("torch", "multiprocessing") or layer != "order", path
+
+
+def private_attributes(folder, wanted):
+    nodes = (node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    names = (getattr(node, "attr", None) or node.name for node in nodes if wanted(node))
+    return {name for name in names if name.startswith("_") and not name.startswith("__")}
+
+
+def test_each_private_name_of_lightning_that_we_read_or_override_is_listed():
+    def defines(node):
+        return isinstance(node, ast.FunctionDef) or (isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store)
+
+    def reaches_out(node):
+        own = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+        return isinstance(node, ast.FunctionDef | ast.Attribute) and not own
+
+    theirs = private_attributes(Path(pl.__file__).parent / "loops", defines)
+    theirs |= private_attributes(Path(pl.__file__).parent / "trainer", defines)
+    used = private_attributes(PACKAGE / "trainer", reaches_out) & theirs
+    assert len(used) > 20 and used - listed_names() == {"_computed"}  # which is torchmetrics's
 
 
 def test_the_public_names():

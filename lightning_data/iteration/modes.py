@@ -44,5 +44,5 @@ class Sequential(Mode):
         return sum(lengths)
 
 
-def mode_named(name: str) -> Mode:
-    return {kind.name: kind for kind in Mode.__subclasses__()}[name]()
+def modes() -> dict[str, type[Mode]]:
+    return {kind.name: kind for kind in Mode.__subclasses__()}

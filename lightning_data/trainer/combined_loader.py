@@ -9,7 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten  
 
 from lightning_data.iteration.combined import StepBatch
 from lightning_data.iteration.group import LoaderGroup
-from lightning_data.iteration.modes import Mode, mode_named
+from lightning_data.iteration.modes import Mode, modes
 from lightning_data.objects.containers import around_frozen, holds_frozen
 from lightning_data.objects.overrides import override_method
 from lightning_data.objects.parts import has_state, length_of
@@ -28,7 +28,7 @@ def iterates_itself(combined: Any) -> bool:
 
 
 def mode_of(combined: Any) -> Mode:
-    return mode_named(combined._mode)
+    return modes()[combined._mode]()
 
 
 def keys_of(combined: Any) -> list[str]:

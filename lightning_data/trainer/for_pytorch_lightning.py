@@ -2,10 +2,11 @@
 
 # mypy: disable-error-code="misc, name-defined"
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import pytorch_lightning as pl
 
+from lightning_data.iteration.modes import modes
 from lightning_data.options import DataOptions
 from lightning_data.trainer.arguments import TrainerArguments, with_arguments_of
 from lightning_data.trainer.checkpoints import CheckpointsMixin
@@ -77,3 +78,7 @@ class CombinedLoader(pl.utilities.CombinedLoader):
 
     ``mode`` is "min_size", "max_size_cycle", "max_size" or "sequential", as in Lightning.
     """
+
+    def __init__(self, iterables: Any, mode: Any = "min_size") -> None:
+        super().__init__(iterables, "min_size" if mode in modes() else mode)  # Lightning knows only its own four
+        self._mode = mode

@@ -142,6 +142,8 @@ class _BatchPickler(ReturningPickler):
             return tensor_over, (self._once(storage), *geometry(obj))
         if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":  # of any other kind of tensor
             return _same, (self._once(obj),)
+        if isinstance(obj, np.ndarray) and not obj.dtype.isnative:  # torch's protocol may convert it, and ours not
+            return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if type(obj) is np.ndarray and not obj.flags.writeable:  # torch's transport gives a writable copy
             return obj.copy("K").__reduce_ex__(5)
         if isinstance(obj, SharedList):

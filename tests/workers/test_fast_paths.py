@@ -120,6 +120,14 @@ def test_unusual_tensors_and_views_of_one_another_travel():
     assert got[0][1].data_ptr() == got[0][0].data_ptr() + 8
 
 
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("dtype", [">f4", ">i2", [("x", ">f8"), ("y", "<i4")], ">M8[s]", ">U2"], ids=str)
+def test_arrays_of_another_byte_order_arrive_as_in_torch(dtype, size):
+    loader = DataLoader([0], collate_fn=lambda _: (np.arange(size) % 99).astype(dtype), num_workers=1)
+    (got,), (wanted,) = ours(loader), loader
+    assert (got.dtype, got.flags.writeable, got.tobytes()) == (wanted.dtype, wanted.flags.writeable, wanted.tobytes())
+
+
 class Images(Ids):
     def __getitem__(self, i):
         return torch.full((40_000,), i), np.full(40_000, i)
