@@ -60,7 +60,7 @@ class IndexPasses(Passes):
         # Validations compare like with like, so they have the same augmentation in every epoch.
         key = mix(seed, epoch if context.stage == "train" else 0, cycle)
         settings = PassSettings(
-            seed=mix(seed, epoch, cycle, "workers"),
+            seed=mix(seed, epoch if context.stage == "train" or context.seeds.version == 1 else 0, cycle, "workers"),
             lasting_seed=seed,
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
