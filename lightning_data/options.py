@@ -14,6 +14,8 @@ class DataOptions:
         exact_evaluation: Count each sample once in validation and test. ``False`` pads ranks to equal length.
         fast_paths: Use faster ways to fetch batches and move them between processes. They give the same batches.
         resume_from_next_epoch: Skip what is left of a checkpoint's epoch, for when the data has changed since.
+        static_datasets: Your word that datasets and samplers change only through ``set_epoch`` during ``fit``. Workers
+            then live for the whole run, and load the next epoch and validation ahead. The batches are the same.
     """
 
     threads: int = 0
@@ -21,6 +23,7 @@ class DataOptions:
     exact_evaluation: bool = True
     fast_paths: bool = True
     resume_from_next_epoch: bool = False
+    static_datasets: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

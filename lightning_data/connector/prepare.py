@@ -40,6 +40,7 @@ from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
 from lightning_data.workers.config import WorkerConfig
+from lightning_data.workers.renewal import only_seeds
 
 Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 
@@ -171,6 +172,9 @@ def _copy_stream(
     if isinstance(loader.dataset, IterDataPipe):
         return None  # torch's iterator splits and seeds these by their type
     config = _worker_config(loader, context, wrap_init=partial(WatchedInit, splitters) if splitters else None)
+    sources = [loader.dataset, *(splitter.source for splitter in splitters)]
+    if holds_iterator(sources) or any(map(has_state, sources)) or not only_seeds(loader.worker_init_fn):
+        config = replace(config, static=False)  # a new worker would start it from another place than a kept one
     return RankCopy(loader, config, Passes(listeners))
 
 
@@ -182,4 +186,8 @@ def _worker_config(
     loader: DataLoader[Any], context: Context, endless: bool = False, wrap_init: Any = None
 ) -> WorkerConfig:
     name, keep_workers = f"{context.name} on rank {context.ranks.rank}", endless or bool(held_iterators(loader))
-    return WorkerConfig(name, context.options, context.stats, keep_workers, endless, has_own_iter(loader), wrap_init)
+    own_iter = has_own_iter(loader)
+    static = context.options.static_datasets and not (context.own_loop or own_iter or keep_workers)
+    return WorkerConfig(
+        name, context.options, context.stats, keep_workers, endless, own_iter, wrap_init, static, context.feed
+    )

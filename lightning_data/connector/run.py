@@ -20,6 +20,7 @@ from lightning_data.ranks.node import Node, on_node
 from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
+from lightning_data.workers.cuda import CudaFeed
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Run:
     seeds: SeedSource = field(default_factory=lambda: SeedSource(CallState()))
     ranks: Ranks = field(default_factory=Ranks)
     local_ranks: int = 1
+    feed: CudaFeed | None = None
     groups: dict[Stage, LoaderGroup] = field(default_factory=dict)
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
@@ -116,6 +118,7 @@ class Run:
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             warned=self.warned,
+            feed=self.feed,
             **{"options": self.options, **details},
         )
 
@@ -130,7 +133,7 @@ class Run:
         for key in self.stats:
             having = [each for each in gathered if key in each[2]]
             by_rank = [(replica, own[key]) for _, replica, own in having]
-            rows.append(summarise(*key, [each[0] for each in having], by_rank, self.options.threads, self.local_ranks))
+            rows.append(summarise(*key, [each[0] for each in having], by_rank, self.options, self.local_ranks))
         return rows
 
     def __reduce__(self) -> Any:

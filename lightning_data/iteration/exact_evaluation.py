@@ -97,6 +97,8 @@ class ExactEvaluation:
         self._whole_batches = loaders[0].order.layout.divisible
         tail = None if self._limit == math.inf and self._zipped else Tail.RAGGED  # or steps must stay as they are
         passes = [IndexedIterator(*each, self._ranks, True, tail) for each in zip(loaders, positions, strict=True)]
+        for each in passes if self._limit < math.inf else ():
+            each.limit(int(self._limit))
         if all(each.level for each in passes):
             return passes
         for each in passes:

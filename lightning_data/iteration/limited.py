@@ -9,6 +9,7 @@ class Limited(Wrapper):
     def __init__(self, inner: BatchIterator, batches: int) -> None:
         super().__init__(inner)
         self._left = batches
+        inner.limit(batches)
 
     def __next__(self) -> Batch:
         if self._left <= 0:

@@ -23,6 +23,9 @@ class BatchIterator(Iterator[Batch]):
     reads_ahead = False  # it knows its last batch only by reading on, and that is safe
     level = False  # it ends at the same step on every rank
 
+    def limit(self, batches: int) -> None:
+        """Before the first: no more than these will be taken, so no more need be loaded."""
+
     @abstractmethod
     def drop_rest(self, read_on: bool) -> None:
         """Counts what is left as dropped. It may ``read_on`` a little to find out how much that is."""

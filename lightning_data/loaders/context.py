@@ -9,6 +9,7 @@ from lightning_data.options import DataOptions
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.cuda import CudaFeed
 
 Stage = Literal["train", "val", "test", "predict"]
 
@@ -30,6 +31,7 @@ class Context:
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
+    feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     def warn(self, kind: str, message: str, everywhere: bool = False) -> None:

@@ -5,7 +5,6 @@ copy answers from its own ``__dict__``, so a subclass's ``__iter__`` works uncha
 """
 
 import weakref
-from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -64,7 +63,7 @@ class Passes:
         return LoaderPass(settings, self.listeners.parts)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "armed": None, "latest": replace(self.latest, requests=None, delivered=None, error=None)}
+        return {**vars(self), "armed": None, "latest": LoaderPass(self.latest.settings, self.latest.listeners)}
 
 
 class RankCopy:
@@ -76,6 +75,7 @@ class RankCopy:
         self._seen = dict(vars(original))
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._latest: weakref.ref[Any] | None = None
+        self._kept: tuple[RankLoaderIter, dict[str, Any]] | None = None  # and the loader's settings for it
         own = vars(self.loader)  # DataLoader refuses to have most of these set
         own.update({MAKE_ITERATOR: self._start_iterator, _CACHE: None, _ORIGINAL: original})
         self._replace_samplers()
@@ -88,10 +88,30 @@ class RankCopy:
     def _new_iterator(self) -> RankLoaderIter:
         return StreamLoaderIter(self.loader, self.config, self.passes.take)
 
+    def _new_kept_iterator(self) -> RankLoaderIter | None:
+        keeps = self.loader.num_workers and not self.loader.persistent_workers
+        return StreamLoaderIter(self.loader, self.config, self.passes.take, kept=True) if keeps else None
+
     def _start_iterator(self) -> Any:
-        iterator = self._remember(self._new_iterator())
+        kept = self._kept_iterator() if self.config.static and self.passes.armed is not None else None
+        iterator = self._remember(self._new_iterator() if kept is None else kept)
         iterator.start()
         return iterator
+
+    def _kept_iterator(self) -> RankLoaderIter | None:
+        """It serves the Trainer's passes for as long as nothing is set on the loader."""
+        settings = {name: value for name, value in vars(self.loader).items() if not name.startswith("_")}
+        if self._kept is not None:
+            iterator, before = self._kept
+            if all(before.get(name) is value for name, value in settings.items()):
+                return iterator
+            stop_workers(iterator)
+        new = self._new_kept_iterator()
+        self._kept = None if new is None else (new, settings)
+        return new
+
+    def keeps(self, iterator: object) -> bool:
+        return self.config.keep_workers or (self._kept is not None and self._kept[0] is iterator)
 
     def _remember(self, iterator: Any) -> Any:
         self._made.add(iterator)
@@ -134,7 +154,8 @@ class RankCopy:
     def stop_workers(self) -> None:
         for iterator in list(self._made):
             stop_workers(iterator)
-        vars(self.loader)[_CACHE] = None
+        vars(self.loader)[_CACHE] = self._kept = None
+        self.config.handover.clear()
 
     def release(self) -> None:
         """Leaves a loader that still works, but holds no processes and no cycle that would keep its dataset alive."""
@@ -142,7 +163,7 @@ class RankCopy:
         vars(self.loader).pop(MAKE_ITERATOR, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_made": None, "_latest": None}
+        return {**vars(self), "_made": None, "_latest": None, "_kept": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _made=weakref.WeakSet())

@@ -20,6 +20,7 @@ class LoaderReader:
     def __init__(self, loader: PreparedLoader, link: LoaderPass) -> None:
         self._loader, self.link, self._stats = loader, link, loader.context.stats
         self._iterator: Iterator[Any] | None = None
+        self._opening = self._stats.workers  # batches that still count as the pass's start: one of each worker
 
     @property
     def started(self) -> bool:
@@ -35,7 +36,13 @@ class LoaderReader:
             self._loader.copy.arm(self.link)
         started = perf_counter()
         self._iterator = iter(self._loader.outer)
-        self._stats.waited += perf_counter() - started
+        self._stats.passes += 1
+        self._waited(perf_counter() - started)
+
+    def _waited(self, seconds: float) -> None:
+        self._stats.waited += seconds
+        if self._opening > 0:
+            self._stats.starting += seconds
 
     def read(self) -> Any:
         """Raises ``StopIteration`` at the end."""
@@ -49,7 +56,8 @@ class LoaderReader:
             raise
         finally:
             self._stats.waiting_since = None
-            self._stats.waited += perf_counter() - started
+            self._waited(perf_counter() - started)
+            self._opening -= 1
 
     def close(self, keep_workers: bool = False) -> None:
         """Keeps the iterator: a generator's clean-up must wait, as the step has yet to use its last batch."""
@@ -60,7 +68,7 @@ class LoaderReader:
                 close()
         if loader.copy is not None:
             loader.copy.disarm()
-            keep_workers |= loader.copy.config.keep_workers
+            keep_workers |= loader.copy.keeps(self._iterator)
         keep_workers |= getattr(loader.outer, "persistent_workers", False)
         if isinstance(self._iterator, LoaderIterator) and not keep_workers:
             stop_workers(self._iterator)

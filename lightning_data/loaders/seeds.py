@@ -5,7 +5,7 @@ Stored positions depend on how seeds are derived here, so a change needs a new `
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -61,6 +61,12 @@ class LoaderSeeds:
         seed = self.seed if self.generator is None else self.ranks.broadcast(generators.next_seed(self.generator))
         states = self.held_ranks.broadcast(list(map(generators.encode, self.held))) if self.held else []
         return EpochSeeds(seed, states, self.generator is not None, self.held)
+
+    def after(self, epoch: EpochSeeds) -> EpochSeeds:
+        """What this rank expects `read` to give next, if no generators are held."""
+        if self.generator is None or not epoch.drawn:
+            return epoch
+        return replace(epoch, seed=generators.next_seed(self.generator))
 
     def move_on(self) -> None:
         """The next epoch gets new draws, and code that shares a generator does not repeat this epoch's."""

@@ -27,6 +27,7 @@ class LoaderStats:
     stream: bool = False
     sharded: bool = False
     workers_repeat: bool = False  # each of them reads the whole stream
+    passes: int = 0
     batches: int = 0
     samples: int = 0
     repeated: int = 0
@@ -34,5 +35,6 @@ class LoaderStats:
     dropped_exact: bool = True
     replaced: int = 0
     waited: float = 0.0
+    starting: float = 0.0  # of that, for workers to start and give their first batches
     waiting_since: float | None = None
     elapsed: float = 0.0

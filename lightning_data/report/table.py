@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from lightning_data.options import DataOptions
 from lightning_data.report.stats import LoaderStats, Split
 
 _LONG_WAIT = 0.1  # share of the time
@@ -32,6 +33,8 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     waited = " ".join(f"{share:.0%}" for share in shares)
     if len(shares) > 4:
         waited = f"{min(shares):.0%} to {max(shares):.0%} (rank {shares.index(max(shares))})"
+    if (startup := max(row["startup_share"])) >= 0.01:
+        waited += f" ({startup:.0%} starting)"
     dropped = f"{row['dropped']}{'' if row['dropped_is_exact'] else '+'}"
     cells = (
         row["name"],
@@ -55,7 +58,7 @@ def summarise(
     loader: int,
     ranks: Sequence[int],
     by_rank: Sequence[tuple[int, LoaderStats]],
-    threads: int,
+    options: DataOptions,
     local_ranks: int,
 ) -> dict[str, Any]:
     """``by_rank`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
@@ -73,6 +76,7 @@ def summarise(
         "dropped_is_exact": all(stats.dropped_exact for stats in replicas),
         "workers_replaced": sum(stats.replaced for _, stats in by_rank),
         "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],
+        "startup_share": [wait_share(stats.starting, stats.elapsed) for _, stats in by_rank],
     }
     if by_rank[0][1].split is Split.SAME:
         row["repeated"] = sum(stats.samples for stats in replicas[:-1])
@@ -81,22 +85,25 @@ def summarise(
     if by_rank[0][1].workers_repeat and row["repeated"] is not None:
         row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // by_rank[0][1].workers
     slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
-    return {**row, "advice": _advice(row, slowest, threads, local_ranks)}
+    return {**row, "advice": _advice(row, slowest, options, local_ranks)}
 
 
-def _advice(row: dict[str, Any], stats: LoaderStats, threads: int, local_ranks: int) -> str | None:
+def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
     if stats.split is Split.SAME or stats.workers_repeat:
         return "split it with shard()"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
     if max(row["wait_share"]) < _LONG_WAIT or stats.waited < _SLOW_BATCH * stats.batches:
         return None
+    if stats.starting > stats.waited / 2:  # more workers or threads would not help
+        cures = stats.passes > 1 and not options.static_datasets
+        return "if the data changes only through set_epoch, set DataOptions(static_datasets=True)" if cures else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = max(cores // local_ranks - 1, 1)
     if stats.stream and not stats.sharded and stats.workers < 2:
         return "raise num_workers, with shard() unless the stream splits itself"
     if stats.workers < room:
-        return f"raise num_workers, up to {room}"
-    if stats.stream or threads:
+        return f"raise num_workers, up to {room}" if room > 1 else "set num_workers=1"
+    if stats.stream or options.threads:
         return "raise num_workers, or make samples cheaper to load"
     return "if samples wait on storage, set DataOptions(threads=16)"

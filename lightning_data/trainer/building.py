@@ -86,13 +86,13 @@ class Builder:
 
     def _context(self, index: int, key: str) -> Context:
         adapter, run, stage = self.adapter, self.adapter.run, self.stage
-        name = f"{stage}_dataloader{key}"
+        name, options = f"{stage}_dataloader{key}", self.options or run.options
         return run.context(
             stage,
             name,
             index,
             adapter.placement(),
-            options=self.options or run.options,
+            options=options if adapter.trainer.state.fn == "fit" else replace(options, static_datasets=False),
             pad=self.pad,
             overfit=adapter.overfits and stage in ("train", "val"),
             epoch=adapter.epoch,

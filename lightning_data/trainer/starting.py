@@ -12,6 +12,7 @@ from lightning_data.ranks.node import Node, on_node
 from lightning_data.ranks.through_strategy import StrategyRanks
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.names import ConnectorBase
+from lightning_data.trainer.transfer import open_feed
 
 
 class ConnectorMixin(ConnectorBase):
@@ -23,6 +24,7 @@ class ConnectorMixin(ConnectorBase):
         lightning, run = adapter.lightning, adapter.run
         if adapter.running:
             run.open(connect(trainer.strategy), trainer.num_nodes, trainer.node_rank, adapter.timeout)
+            run.feed = open_feed(adapter)
             adapter.trainer._setting_up.enter_context(run.seeds.noting())
         ranks = run.ranks if adapter.running else Ranks()
         for owner, call in ((adapter.datamodule, lightning.call_datamodule), (adapter.module, lightning.call_module)):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from lightning_data.options import DataOptions
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.cuda import CudaFeed
+from lightning_data.workers.handover import Handover
 
 EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of `set_epoch`
 
@@ -22,6 +24,9 @@ class WorkerConfig:
     endless: bool = False  # a new pass follows each one
     own_threads: bool = False  # the loader may fetch from threads of its own
     wrap_init: Callable[[Any], Any] | None = None
+    static: bool = False  # workers that we keep would load what new ones do
+    feed: CudaFeed | None = None
+    handover: Handover = field(default_factory=Handover)
 
 
 class WorkerState(NamedTuple):
@@ -72,5 +77,7 @@ class LoaderPass:
     listeners: Sequence[Any] = ()  # the parts of the dataset that have `set_epoch`
     requests: Callable[[bool], Iterator[FetchRequest]] | None = None  # the flag allows arrays of indices
     delivered: deque[Delivery] | None = None  # if the reader wants to know
+    most: int | None = None  # batches that the reader will take
+    guess_next: "Callable[[], LoaderPass] | None" = None  # if the order can be known ahead
     dropped: int = 0
     error: Exception | None = None  # some wrappers swallow it

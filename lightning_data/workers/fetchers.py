@@ -1,5 +1,6 @@
 """Turns requests into batches, in a worker or in the rank itself."""
 
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,7 +16,7 @@ from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
 from lightning_data.workers.errors import name_samples
-from lightning_data.workers.gather import gather, is_torch_subset
+from lightning_data.workers.gather import is_torch_subset
 from lightning_data.workers.stream_states import StateKeeper
 from lightning_data.workers.threads import Threads
 
@@ -30,6 +31,7 @@ class Fetcher:
     listeners: Sequence[Any]
     settings: PassSettings
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
+    collating: Callable[[Callable[[Any], Any], Any], Any] = operator.call  # runs `collate_fn`
     _held: list[tuple[Any, int]] | None = None
 
     def __getitem__(self, request: FetchRequest) -> Any:
@@ -63,7 +65,7 @@ class Fetcher:
 @dataclass(eq=False)
 class IndexFetcher(Fetcher):
     batched: bool = True
-    gathers: bool = False
+    gather: Callable[[Any, Any], Any] | None = None
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
     _scope: SeededRng = field(default_factory=SeededRng)
@@ -74,7 +76,7 @@ class IndexFetcher(Fetcher):
             self.begin_pass(request.settings)
             if self._threads is not None:
                 self._threads.forget()
-        if self.gathers and (batch := gather(self.dataset, request.indices)) is not None:
+        if self.gather is not None and (batch := self.gather(self.dataset, request.indices)) is not None:
             return batch
         if self.worker is not None:
             seed_globals(request.seed)
@@ -90,12 +92,12 @@ class IndexFetcher(Fetcher):
 
     def _fetch(self, request: FetchRequest) -> Any:
         indices = request.indices
-        if self.gathers and isinstance(indices, np.ndarray):
+        if self.gather is not None and isinstance(indices, np.ndarray):
             indices = indices.tolist()
         with self._held_generators(request.number):
             samples = self._samples(indices, request.following) if self.batched else self._sample(indices)
             try:
-                return self.collate_fn(samples)
+                return self.collating(self.collate_fn, samples)
             except Exception as error:
                 self._note(error, f"collating {name_samples(indices)}")
                 raise
@@ -214,7 +216,11 @@ class StreamFetcher(Fetcher):
                 if not samples:
                     return
                 dropped = self.drop_last and not full
-                batch = Dropped() if dropped else self.collate_fn(samples if self.batch_size else samples[0])
+                batch = (
+                    Dropped()
+                    if dropped
+                    else self.collating(self.collate_fn, samples if self.batch_size else samples[0])
+                )
             except Exception as error:
                 where = " in one worker" * (self.worker is not None)
                 self._note(error, f"reading the batch after {done} items{where}")

@@ -1,12 +1,13 @@
 """Fetches a batch of a TensorDataset with one gather per tensor, where torch indexes and stacks row by row."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from lightning_data.workers.transport import torch_stacks
+from lightning_data.workers.stacking import torch_stacks
 
 
 def is_torch_subset(dataset: Any) -> bool:
@@ -31,7 +32,9 @@ def can_gather(dataset: Any, collate_fn: Any) -> bool:
     )
 
 
-def gather(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
+def gather(
+    dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = torch.Tensor.to
+) -> list[torch.Tensor] | None:
     """The collated batch, or None if it might differ from torch's, or if torch has an error to raise."""
     try:
         while isinstance(dataset, Subset):
@@ -41,15 +44,15 @@ def gather(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
             else:
                 indices = [chosen[i] for i in (indices.tolist() if isinstance(indices, np.ndarray) else indices)]
         rows = np.asarray(indices)
-        if rows.dtype != np.int64 or rows.ndim != 1 or not all(map(_is_simple, dataset.tensors)):
+        if rows.dtype != np.int64 or rows.ndim != 1 or not all(map(is_simple, dataset.tensors)):
             return None
         index = torch.from_numpy(rows)
-        return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]
+        return [tensor.index_select(0, move(index, tensor.device)) for tensor in dataset.tensors]
     except (IndexError, RuntimeError, TypeError, ValueError):
         return None
 
 
-def _is_simple(tensor: Any) -> bool:
+def is_simple(tensor: Any) -> bool:
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, WorkerConfig
 from lightning_data.workers.errors import name_samples
 from lightning_data.workers.fetchers import Fetcher, FetcherParts, IndexFetcher
-from lightning_data.workers.gather import can_gather
+from lightning_data.workers.gather import can_gather, gather
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.pool import WorkerDiedError
 from lightning_data.workers.worker import IDLE
@@ -27,22 +27,28 @@ def _with_following(requests: Iterator[FetchRequest], workers: int) -> Iterator[
 
 
 class IndexedLoaderIter(RankLoaderIter):
-    def __init__(self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass]) -> None:
-        super().__init__(loader, config, next_pass)
+    def __init__(
+        self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass], kept: bool = False
+    ) -> None:
+        super().__init__(loader, config, next_pass, kept)
         self._batched = loader.batch_sampler is not None
-        self._gathers = config.options.fast_paths and self._batched and can_gather(loader.dataset, loader.collate_fn)
+        gathers = config.options.fast_paths and self._batched and can_gather(loader.dataset, loader.collate_fn)
+        self._gather: Callable[[Any, Any], Any] | None = gather if gathers else None
         self._home = threading.get_ident() if config.own_threads else None
 
     def _new_requests(self) -> Iterator[FetchRequest]:
-        assert self._pass.requests is not None
-        requests = self._pass.requests(self._gathers)
-        if self._config.options.threads and self._parts.num_workers and not self._gathers:
+        return self._requests_of(self._pass)
+
+    def _requests_of(self, link: LoaderPass) -> Iterator[FetchRequest]:
+        assert link.requests is not None
+        requests = link.requests(self._gather is not None)
+        if self._config.options.threads and self._parts.num_workers and self._gather is None:
             return _with_following(requests, self._parts.num_workers)
         return requests
 
     def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
         threads = self._config.options.threads
-        return IndexFetcher(*parts, batched=self._batched, gathers=self._gathers, threads=threads, home=self._home)
+        return IndexFetcher(*parts, batched=self._batched, gather=self._gather, threads=threads, home=self._home)
 
     def _take(self) -> Delivery:
         return Delivery(self._answer()[1])

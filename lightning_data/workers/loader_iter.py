@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -16,10 +18,9 @@ from lightning_data.workers.errors import Failure
 from lightning_data.workers.fetchers import Fetcher, FetcherParts
 from lightning_data.workers.open_files import Offsets, read_only_files
 from lightning_data.workers.pool import Pool, WorkerDiedError, stop_workers
-from lightning_data.workers.queues import with_direct_queues
 from lightning_data.workers.shipping import LoaderIterator
-from lightning_data.workers.starting import worker_context
-from lightning_data.workers.transport import open_receiver
+from lightning_data.workers.slabs import Receiver
+from lightning_data.workers.starting import drawing_on_cpu, pool_context
 from lightning_data.workers.worker import IDLE, Worker, identity
 
 _TRIES = 3
@@ -31,18 +32,28 @@ class Requests:
     def __init__(self) -> None:
         self.source: Iterator[FetchRequest] = iter(())
         self.out: deque[FetchRequest] = deque()
+        self.ended = False
 
     def __iter__(self) -> Iterator[FetchRequest]:
-        yield from list(self.out)
+        return chain(list(self.out), self.following())
+
+    def following(self) -> Iterator[FetchRequest]:
+        self.ended = False
         for request in self.source:
             self.out.append(request)
             yield request
+        self.ended = True
 
 
 class RankLoaderIter(LoaderIterator):
-    """Starts at the first batch asked for, unless `start` is called before."""
+    """Starts at the first batch asked for, unless `start` is called before.
 
-    def __init__(self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass]) -> None:
+    One that is ``kept`` serves pass after pass, with workers that act as new ones unless the user's persist.
+    """
+
+    def __init__(
+        self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass], kept: bool = False
+    ) -> None:
         # The loader's parts, not the loader: it may hold this iterator, and a cycle would keep workers alive.
         self._parts = DataLoader.__new__(DataLoader)
         vars(self._parts).update({k: v for k, v in vars(loader).items() if not isinstance(v, LoaderIterator)})
@@ -52,9 +63,10 @@ class RankLoaderIter(LoaderIterator):
         self._inner: Any = None  # torch's iterator, if there is need of one
         self._view: Any = None  # the DataLoader that it belongs to
         self._worker: Worker | None = None
-        self._receiver: object = None  # decodes batches for as long as it is kept
+        self._receiver: Receiver | None = None  # decodes batches for as long as it is kept
         self._due = True  # a new pass begins with the next batch
         self._persistent = loader.num_workers > 0 and (loader.persistent_workers or config.keep_workers)
+        self.kept, self._outlives_passes = kept, kept or self._persistent
         self._deaths: Counter[int] = Counter()
         self._num_yielded = 0
         self._failure: Exception | None = None
@@ -80,25 +92,26 @@ class RankLoaderIter(LoaderIterator):
         self._deaths.clear()
         try:
             self._pass = self._next_pass()
-            self._begin_requests()
-            self._restart() if self._inner is not None and self._persistent else self._launch()
+            self._begin_pass()
         except Exception as error:
             self._failure = error  # for the first batch to raise: XLA's wrapper waits for ever if `iter` does
 
-    def _begin_requests(self) -> None:
-        def with_settings(requests: Iterator[FetchRequest]) -> Iterator[FetchRequest]:
-            for _, request in zip(range(self._parts.num_workers or 1), requests, strict=False):  # workers take turns
-                yield request._replace(settings=self._pass.settings)
-            yield from requests
-
-        self._requests.source = with_settings(self._new_requests())
-        self._requests.out.clear()
-
-    def _restart(self) -> None:
+    def _begin_pass(self) -> None:
+        self._begin_requests()
+        if self._inner is None or not self._outlives_passes:
+            return self._launch()
         try:
-            self._inner._reset(self._view)  # how torch itself starts a pass on living workers
+            self._inner.begin(self._view, first=False)
         except WorkerDiedError as death:
             self._replace(death)
+
+    def _begin_requests(self) -> None:
+        self._requests.source = self._with_settings(self._new_requests(), self._pass)
+        self._requests.out.clear()
+
+    def _with_settings(self, requests: Iterator[FetchRequest], link: LoaderPass) -> Iterator[FetchRequest]:
+        first = islice(requests, self._parts.num_workers or 1)  # workers take turns
+        return chain((request._replace(settings=link.settings) for request in first), requests)
 
     def rewind(self) -> None:
         self._due = True
@@ -127,22 +140,26 @@ class RankLoaderIter(LoaderIterator):
                 generator=torch.Generator().manual_seed(seed),
                 **(self._worker_arguments(self._worker) if loader.num_workers else {}),
             )
-            self._inner = Pool(self._view) if loader.num_workers else iter(self._view)
+            with nullcontext() if loader.num_workers else drawing_on_cpu():
+                self._inner = Pool(self._view) if loader.num_workers else iter(self._view)
+            self._worker.close_channels()
+            if loader.num_workers:
+                self._inner.begin(self._view, first=True)
 
     def _worker_arguments(self, worker: Worker) -> dict[str, Any]:
-        loader, fast = self._parts, self._config.options.fast_paths
-        context, prefetch = worker_context(loader.multiprocessing_context, fast), loader.prefetch_factor or 2
-        worker.files, worker.fast = self._inherited_files(), fast
+        loader, fast, prefetch = self._parts, self._config.options.fast_paths, self._parts.prefetch_factor or 2
+        worker.files, worker.fast, worker.renews = self._inherited_files(), fast, self.kept and not self._persistent
         worker.fetching = multiprocessing.RawArray(ctypes.c_int64, [IDLE] * loader.num_workers)
+        self._receiver = self._config.handover.take()
         if sys.platform == "linux":
-            worker.receiver, self._receiver = open_receiver()
-            context = with_direct_queues(context, loader.num_workers * (prefetch + 2)) if fast else context
+            self._receiver = self._receiver or Receiver(self._config.feed)
+            worker.receiver, worker.channels = self._receiver.name, self._receiver.connect(loader.num_workers)
         return {
             "num_workers": loader.num_workers,
-            "multiprocessing_context": context,
+            "multiprocessing_context": pool_context(loader.multiprocessing_context, fast, loader.num_workers, prefetch),
             "worker_init_fn": worker.start,
             "prefetch_factor": prefetch,
-            "persistent_workers": self._persistent,
+            "persistent_workers": self._outlives_passes,
             "timeout": loader.timeout,
         }
 
@@ -156,6 +173,8 @@ class RankLoaderIter(LoaderIterator):
                 result = self._worker.fetcher[out[0]]
             else:
                 result = next(self._inner)
+                if self._requests.ended:
+                    self._let_workers_go()
         except WorkerDiedError:
             raise
         except Exception:
@@ -166,6 +185,12 @@ class RankLoaderIter(LoaderIterator):
         if isinstance(result, Failure):
             result.reraise()
         return request, result
+
+    def _let_workers_go(self) -> None:
+        """Once all their batches are here, so that they end while the last steps run."""
+        ends_early = self._config.options.fast_paths and not self._outlives_passes and isinstance(self._inner, Pool)
+        if ends_early and self._inner.has_all():
+            self._inner.stop_soon()
 
     def __next__(self) -> Any:
         try:
@@ -211,7 +236,10 @@ class RankLoaderIter(LoaderIterator):
 
     def _shutdown_workers(self) -> None:
         """Under torch's name, by which Lightning and loader subclasses stop an iterator."""
-        stop_workers(self._inner)
+        if isinstance(self._inner, Pool) and self._config.options.fast_paths:
+            self._config.handover.leave(self._inner, self._receiver)
+        else:
+            stop_workers(self._inner)
         if self._worker is not None:
             self._worker.fetcher.close()
         self._inner = self._view = self._worker = self._receiver = None
@@ -228,4 +256,4 @@ class RankLoaderIter(LoaderIterator):
         return getattr(vars(self).get("_inner"), name)
 
     def __reduce__(self) -> Any:
-        return type(self), (self._parts, self._config, self._next_pass)
+        return type(self), (self._parts, self._config, self._next_pass, self.kept)

@@ -1,11 +1,13 @@
 """torch's worker processes, watched by us so that a death can be survived."""
 
 import os
+import queue
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
 
+from lightning_data.workers.starting import drawing_on_cpu
 from lightning_data.workers.transport import Lost
 
 _LOOK_EVERY = 0.1  # seconds; torch looks every five
@@ -52,16 +55,41 @@ def _ending(code: int | None) -> str:
 
 
 class Pool(_MultiProcessingDataLoaderIter):
+    """It hands out no request before `begin`."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
-        with _starting:
+        self._pid, self._stopping = os.getpid(), list[threading.Thread]()
+        with _starting, drawing_on_cpu():
             super().__init__(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        if self._worker_pids_set:  # or torch's SIGCHLD handler raises in the middle of the user's step
-            signal_handling._remove_worker_pids(id(self))
-            self._worker_pids_set = False
-        super()._reset(loader, first_iter)
+        signal_handling._remove_worker_pids(id(self))  # or torch's SIGCHLD handler raises in the user's step
+        self._worker_pids_set, self._workers_status = False, [True] * self._num_workers
+
+    def begin(self, loader: DataLoader[Any], first: bool) -> None:
+        """How torch itself starts a pass. On living workers it waits for what they were asked before."""
+        super()._reset(loader, first)
+
+    def go_on(self, requests: Iterator[Any]) -> None:
+        """With other requests after those that are out."""
+        self._sampler_iter = requests
+        for _ in range((self._prefetch_factor or 2) * self._num_workers - len(self._task_info)):
+            self._try_put_index()
+
+    def next_goes_to_first_worker(self) -> None:
+        self._worker_queue_idx_cycle = cycle(range(self._num_workers))
+
+    def has_all(self) -> bool:
+        """Takes in the answers that have arrived, and returns whether those are all."""
+        with suppress(queue.Empty):
+            while self._tasks_outstanding:
+                number, answer = self._data_queue.get(timeout=0)
+                self._task_info[number] += (answer,)
+                self._tasks_outstanding -= 1
+                if isinstance(answer, Lost):
+                    raise WorkerDiedError(self._dead())
+        return not self._tasks_outstanding
 
     def __next__(self) -> Any:
         """Without torch's profiler label, which is dear beside a small batch, unless a profiler will see it."""
@@ -96,7 +124,22 @@ class Pool(_MultiProcessingDataLoaderIter):
             raise WorkerDiedError(self._dead())
         return success, data
 
-    def _shutdown_workers(self) -> None:
+    def stop_soon(self) -> None:
+        if not (self._shutdown or self._stopping):
+            self._stopping.append(threading.Thread(target=self._stop, name="lightning_data stop", daemon=True))
+            self._stopping[0].start()
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:  # a fork has inherited this object
+            return
+        if not self._stopping:
+            self._stop()
+        elif self._stopping[0] is not threading.current_thread():
+            self._stopping[0].join()
+
+    _shutdown_workers = stop
+
+    def _stop(self) -> None:
         if not self._shutdown and hasattr(self, "_workers_status"):
             if self._dead():
                 self.abandon()
@@ -111,9 +154,9 @@ class Pool(_MultiProcessingDataLoaderIter):
                 worker.join()
         if hasattr(self, "_pin_memory_thread"):
             self._pin_memory_thread_done_event.set()  # it leaves by itself at its next look
-        for queue in self._index_queues:
-            queue.cancel_join_thread()
-            queue.close()
+        for requests in self._index_queues:
+            requests.cancel_join_thread()
+            requests.close()
 
 
 def stop_workers(iterator: Iterator[Any] | None) -> None:

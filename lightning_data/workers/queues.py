@@ -4,7 +4,7 @@ multiprocessing hands each message to a feeder thread. For small batches, waking
 """
 
 import select
-from multiprocessing import context, queues
+from multiprocessing import queues
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -48,17 +48,6 @@ class DirectQueue(queues.Queue):  # type: ignore[type-arg]
         self._limit = state[1]
 
 
-class DirectContext(context.BaseContext):
-    """Starts processes as ``base`` does. At most ``messages`` are ever unread in one queue."""
-
-    def __init__(self, base: Any, messages: int) -> None:
-        self._base, self._limit = base, min(_ATOMIC, _PIPE // messages)
-        self.Process, self.Event = base.Process, base.Event  # type: ignore[method-assign]
-
-    def Queue(self, maxsize: int = 0) -> Any:
-        return DirectQueue(self._limit, self._base)
-
-
-def with_direct_queues(base: Any, messages: int) -> Any:
-    """A context of the user's own making is left as it is."""
-    return DirectContext(base, messages) if type(base).__module__ == context.__name__ else base
+def direct_queue(context: Any, messages: int) -> DirectQueue:
+    """At most ``messages`` are ever unread in it."""
+    return DirectQueue(min(_ATOMIC, _PIPE // messages), context)

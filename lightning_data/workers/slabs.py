@@ -1,26 +1,31 @@
 """Shared memory that a worker fills again and again, so that a batch faults in no fresh pages.
 
-A slab is written only while neither side refers to what it holds. If the consumer keeps its batches, the worker makes
-new slabs and never waits. The consumer maps a slab through ``/proc`` and holds no file open for it.
+A slab is written only while neither side refers to what it holds. If the rank keeps its batches, the worker makes new
+slabs and never waits. Slabs travel as descriptors over a socket, and the rank hands them on to the next workers.
 """
 
+import errno
 import os
+import secrets
+import socket
+import struct
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from lightning_data.memory import memfd
 
-_HEADER = 64
-_BUSY, _MAPPED = 0, 1  # bytes of the header
+_HEADER = 64  # bytes, of which the first says that the rank has yet to give the slab back
 _IDLE_BATCHES = 16  # after which a slab is given up
+_WORTH_HANDING_ON = 2**20  # bytes; the rank holds a descriptor for each such slab
+_NUMBER = struct.Struct("q")
 
-Address = tuple[int, str, int]  # a slab's number, where to open it, and its size
-
+_held_open: "weakref.WeakSet[Slab]" = weakref.WeakSet()
 _forks = 0
 
 
@@ -33,92 +38,174 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork)
 
 
-def _map(path: str, size: int) -> Any:
-    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()  # closes the file
+class PageLocks(Protocol):
+    """For slabs that a GPU reads."""
+
+    def lock(self, memory: Any) -> bool: ...
+
+    def after_reads(self, give_back: Callable[[], None]) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Slab:
-    address: Address
-    fd: int | None
+    number: int
     memory: Any
-    used: int = 0  # the batch that it last served
-    view: "weakref.ref[Any] | None" = None
+    fd: int | None
+    used: int = 0  # in a worker, the batch that it last served
+    view: "weakref.ref[Any] | None" = None  # in a worker, what is being written
+    lent: bool = False  # in the rank
+    locked: bool = False
 
-    def free(self) -> bool:
-        return not self.memory[_BUSY] and (self.view is None or self.view() is None)
+    def close(self, close: Callable[[int], None] = os.close) -> None:
+        fd, self.fd = self.fd, None
+        if fd is not None:
+            close(fd)
 
-    def send(self) -> Address:
-        self.memory[_BUSY] = 1
-        return self.address
+    __del__ = close
 
-    def close(self) -> None:
-        if self.fd is not None:
-            os.close(self.fd)
-            self.fd = None
+    def is_free(self) -> bool:
+        return not self.memory[0] and (self.view is None or self.view() is None)
+
+    def give_back(self) -> None:
+        self.memory[0] = 0
+        self.lent = False
+
+    def send(self, channel: socket.socket) -> None:
+        socket.send_fds(channel, [_NUMBER.pack(self.number)], [self.fd or 0])
+
+    @classmethod
+    def receive(cls, channel: socket.socket) -> "Slab":
+        """Raises ``OSError`` if none has been sent."""
+        message, fds, _, _ = socket.recv_fds(channel, _NUMBER.size, 1)
+        if not fds:
+            raise OSError("No descriptor has arrived.")
+        os.set_inheritable(fds[0], False)
+        return cls(_NUMBER.unpack(message)[0], memfd.map_shared(fds[0]), fds[0])
 
 
 class Supply:
     """The worker's side."""
 
-    def __init__(self) -> None:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, self._batch = channel, 0
         self._slabs: list[Slab] = []
-        self._numbers = count()
-        self._batch = 0
-        self.name = os.readlink("/proc/self")
+        channel.setblocking(False)
+        with suppress(OSError):
+            while True:
+                self._slabs.append(Slab.receive(channel))
+                self._slabs[-1].close()
+        channel.setblocking(True)
 
     def take(self, size: int) -> tuple[Slab, Any]:
         """A slab, and an array of ``size`` bytes in it that keeps it taken."""
-        room = _HEADER + (1 << (size - 1).bit_length())  # pages that are never touched cost nothing
-        slab = next((slab for slab in self._slabs if slab.address[2] == room and slab.free()), None)
+        fitting = (each for each in self._slabs if size <= len(each.memory) - _HEADER <= 2 * size)
+        slab = next(filter(Slab.is_free, fitting), None)
         if slab is None:
             fd = memfd.create("lightning_data batch")
             os.fchmod(fd, 0o600)
-            os.ftruncate(fd, room)
-            path = f"/proc/{self.name}/fd/{fd}"
-            self._slabs.append(slab := Slab((next(self._numbers), path, room), fd, _map(path, room)))
+            os.ftruncate(fd, _HEADER + size + -size % (1 << max(size.bit_length() - 3, 0)))  # for slightly larger ones
+            self._slabs.append(slab := Slab(secrets.randbits(63), memfd.map_shared(fd), fd))
         view = slab.memory[_HEADER : _HEADER + size]
         slab.used, slab.view = self._batch, weakref.ref(view)
         return slab, view
 
-    def end_batch(self) -> list[int]:
-        """Returns the numbers of the slabs that will not come again."""
+    def send(self, slabs: list[Slab]) -> list[int]:
+        """Ends a batch. Returns the numbers of the slabs that will not come again."""
+        for slab in slabs:
+            slab.memory[0] = 1
+            if slab.fd is not None:
+                self._introduce(slab)
         self._batch += 1
-        retired = []
-        for slab in list(self._slabs):
-            mapped = slab.memory[_MAPPED]
-            if mapped:
-                slab.close()
-            if self._batch - slab.used > _IDLE_BATCHES and (mapped or not slab.memory[_BUSY]):
-                slab.close()
-                self._slabs = [other for other in self._slabs if other is not slab]
-                retired.append(slab.address[0])
+        retired = [slab.number for slab in self._slabs if self._batch - slab.used > _IDLE_BATCHES]
+        if retired:
+            self._slabs = [slab for slab in self._slabs if slab.number not in retired]
         return retired
+
+    def _introduce(self, slab: Slab) -> None:
+        try:
+            slab.send(self._channel)
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:  # all descriptors that the user has under way count as the sender's
+                raise
+            import resource  # not on every platform that can import this package
+
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            slab.send(self._channel)
+        slab.close()
 
 
 class Receiver:
-    """The consumer's side."""
+    """The rank's side. It serves one set of workers at a time."""
 
-    def __init__(self) -> None:
-        self._mapped: dict[tuple[str, int], Any] = {}
+    def __init__(self, locks: PageLocks | None = None) -> None:
+        self._locks = locks
+        self.name = secrets.token_hex(8)  # batches addressed to it are decoded as they are unpickled
+        receivers[self.name] = self
+        self._slabs: dict[int, dict[int, Slab]] = {}  # by worker and number
+        self._channels: list[socket.socket] = []
+        weakref.finalize(self, _close, self._channels)
 
-    def lease(self, worker: str, address: Address) -> Any:
+    def connect(self, workers: int) -> list[socket.socket]:
+        """Once any earlier workers have ended. Returns the new ones' ends, at which their slabs wait."""
+        _close(self._channels)
+        ends = []
+        for worker in range(workers):
+            own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            own.setblocking(False)
+            earlier, self._slabs[worker] = self._slabs.get(worker, {}), {}
+            for slab in earlier.values():
+                if slab.fd is not None and not slab.lent:
+                    slab.give_back()  # its batch may never have been read
+                    with suppress(OSError):  # the worker makes another
+                        slab.send(own)
+                        self._slabs[worker][slab.number] = slab
+            self._channels.append(own)
+            ends.append(theirs)
+        return ends
+
+    def lease(self, worker: int, number: int) -> Any:
         """The slab's bytes. The worker gets it back when the array and all views of it are gone."""
-        number, path, size = address
-        memory = self._mapped.get((worker, number))
-        if memory is None:
-            memory = self._mapped[worker, number] = _map(path, size)
-            memory[_MAPPED] = 1
+        slabs = self._slabs[worker]
+        while number not in slabs:
+            slab = Slab.receive(self._channels[worker])
+            slab.locked, slabs[slab.number] = self._locks is not None and self._locks.lock(slab.memory), slab
+            if len(slab.memory) < _WORTH_HANDING_ON or len(_held_open) > os.sysconf("SC_OPEN_MAX") // 8:
+                slab.close()
+            else:
+                _held_open.add(slab)
+        slab = slabs[number]
+        slab.lent = True
         # NumPy lets a view of a view refer to the first owner; a memoryview in between makes this array the owner.
-        view = np.frombuffer(memoryview(memory)[_HEADER:], np.uint8)
-        weakref.finalize(view, _give_back, memory, _forks).atexit = False
+        view = np.frombuffer(memoryview(slab.memory)[_HEADER:], np.uint8)
+        later = self._locks.after_reads if self._locks is not None and slab.locked else None
+        weakref.finalize(view, _release, slab, later, _forks).atexit = False
         return view
 
-    def forget(self, worker: str, numbers: list[int]) -> None:
+    def forget(self, worker: int, numbers: list[int]) -> None:
         for number in numbers:
-            self._mapped.pop((worker, number), None)
+            if (slab := self._slabs[worker].pop(number, None)) is not None:
+                slab.close()
+                _held_open.discard(slab)
+
+    def close(self) -> None:
+        for worker, slabs in self._slabs.items():
+            self.forget(worker, list(slabs))
+        _close(self._channels)
 
 
-def _give_back(memory: Any, forks: int) -> None:
-    if forks == _forks:  # otherwise a child may still hold the batch
-        memory[_BUSY] = 0
+receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
+
+
+def _release(slab: Slab, later: Callable[[Callable[[], None]], None] | None, forks: int) -> None:
+    give_back = partial(_give_back, slab, forks == _forks)
+    give_back() if later is None else later(give_back)
+
+
+def _give_back(slab: Slab, unshared: bool) -> None:
+    if unshared:  # otherwise a child may still hold the batch
+        slab.give_back()
+
+
+def _close(channels: list[socket.socket]) -> None:
+    while channels:
+        channels.pop().close()

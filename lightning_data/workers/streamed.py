@@ -43,8 +43,8 @@ class StreamLoaderIter(RankLoaderIter):
                 if not isinstance(batch, Dropped):
                     return Delivery(batch, samples, StreamState(tuple(self._states), (worker + 1) % len(self._states)))
                 self._pass.dropped += samples * (not self._behind)
-        if not self._persistent and self._parts.num_workers:
-            self._inner._shutdown_workers()
+        if not self._outlives_passes and self._parts.num_workers:
+            self._inner.stop_soon()
         raise StopIteration
 
     def _take(self) -> Delivery:

@@ -7,93 +7,72 @@ is written atomically, so a worker that is killed cannot leave half a message fo
 import ctypes
 import io
 import pickle
-import secrets
-import threading
-import weakref
+import socket
+from collections.abc import Callable
+from itertools import accumulate
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map  # documented, but not exported
 
 from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
 from lightning_data.objects.pickling import ReturningPickler
-from lightning_data.workers.slabs import Address, Receiver, Slab, Supply
+from lightning_data.workers.slabs import Slab, Supply, receivers
+from lightning_data.workers.stacking import LARGE, MOST_SLABS, Stacker
 
-_LARGE = 2**17  # bytes from which data is used where it lies instead of being copied out
 _INLINE = 3000
 _WASTE = 8  # a view of a storage this many times its size is sent alone
 
-_receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
-
-
-def open_receiver() -> tuple[str, Receiver]:
-    """Batches addressed to the name are decoded as they are unpickled, for as long as the receiver is kept."""
-    name, receiver = secrets.token_hex(8), Receiver()
-    _receivers[name] = receiver
-    return name, receiver
-
-
-def torch_stacks() -> bool:
-    """Whether the default collate function still treats tensors as torch does."""
-    return default_collate_fn_map[torch.Tensor] is collate_tensor_fn
+Place = tuple[int, int, int]  # which of a batch's slabs, offset and size
 
 
 class Lost:
-    """Arrives in place of a batch whose worker died before its memory was mapped."""
+    """Arrives in place of a batch whose memory could not be had."""
 
 
 class Sender:
-    """Lives in a worker process, where it makes the default collate function stack straight into slabs.
+    """Lives in a worker process. If not ``fast``, it pickles as torch does, and keeps long messages out of the pipe."""
 
-    If not ``fast``, it pickles as torch does, and only keeps long messages out of the pipe.
-    """
+    def __init__(self, receiver: str, worker: int, channel: socket.socket, fast: bool) -> None:
+        self._address, self._supply = (receiver, worker), Supply(channel)
+        self._stacker = Stacker(self._supply) if fast else None
 
-    def __init__(self, receiver: str, fast: bool) -> None:
-        self._receiver, self._fast = receiver, fast
-        self._supply = Supply()
-        self._thread = threading.get_ident()  # slabs are for it alone, and a dataset may collate on other threads
-        self._stacked: dict[int, Slab] = {}  # by address, since the last batch was sent
-        if fast and torch_stacks():
-            default_collate_fn_map[torch.Tensor] = self._stack
-
-    def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
-        if not is_plain(first):
-            return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-        shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
-        if size < _LARGE or threading.get_ident() != self._thread:
-            return torch.stack(batch, out=first.new_empty(shape))
-        slab, view = self._supply.take(size)
-        out = torch.from_numpy(view).view(first.dtype).view(shape)
-        self._stacked[out.data_ptr()] = slab
-        return torch.stack(batch, out=out)
+    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        return collate_fn(samples) if self._stacker is None else self._stacker.collate(collate_fn, samples)
 
     def pack(self, batch: object) -> object:
         file, buffers = io.BytesIO(), list[memoryview]()
-        (_BatchPickler(file, buffers) if self._fast else ForkingPickler(file)).dump(batch)
-        places: list[tuple[int, int, int]] = []  # for each buffer: slab, offset and size
-        slabs: list[Slab] = []
-        copied, size = [], 0
-        for buffer in buffers:
-            if slab := self._stacked.pop(np.frombuffer(buffer, np.uint8).ctypes.data, None):
-                places.append((len(slabs), 0, buffer.nbytes))
-                slabs.append(slab)
-            else:
-                places.append((-1, size, buffer.nbytes))
-                copied.append((size, buffer))
-                size += buffer.nbytes + -buffer.nbytes % 64
-        self._stacked.clear()
-        body: Any = pickle.dumps((places, file.getvalue()))
-        if copied or len(body) > _INLINE:
-            slab, view = self._supply.take(size + len(body))
-            for offset, buffer in [*copied, (size, body)]:
-                view[offset : offset + len(buffer)] = np.frombuffer(buffer, np.uint8)
-            slabs.append(slab)
-            body = size, size + len(body)
-        addresses = [slab.send() for slab in slabs]
-        return _Packet(self._receiver, self._supply.name, addresses, self._supply.end_batch(), body)
+        (ForkingPickler(file) if self._stacker is None else _BatchPickler(file, buffers)).dump(batch)
+        slabs: list[tuple[Slab, Any]] = []  # each with what keeps it taken
+        body: Any = pickle.dumps((self._place(buffers, slabs), file.getvalue()))
+        if len(body) > _INLINE:
+            (body,) = self._copy([memoryview(body)], slabs)
+        retired = self._supply.send([slab for slab, _ in slabs])
+        return _Packet(*self._address, [slab.number for slab, _ in slabs], retired, body)
+
+    def _place(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[Place]:
+        """Each gets a slab of its own, the smallest first, so that one that the user keeps holds no other."""
+        if self._stacker is None:
+            return []
+        places: dict[int, Place] = {}
+        for at, buffer in enumerate(buffers):
+            if slab := self._stacker.stacked.pop(np.frombuffer(buffer, np.uint8).ctypes.data, None):
+                places[at] = len(slabs), 0, buffer.nbytes
+                slabs.append((slab, buffer))
+        rest = sorted(set(range(len(buffers))) - places.keys(), key=lambda at: buffers[at].nbytes)
+        for group in filter(None, [*([at] for at in rest[:MOST_SLABS]), rest[MOST_SLABS:]]):
+            places.update(zip(group, self._copy([buffers[at] for at in group], slabs), strict=True))
+        self._stacker.end_batch(copied=sum(buffers[at].nbytes for at in rest))
+        return [places[at] for at in range(len(buffers))]
+
+    def _copy(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[Place]:
+        *offsets, size = accumulate((each.nbytes + -each.nbytes % 64 for each in buffers), initial=0)
+        slab, view = self._supply.take(size)
+        slabs.append((slab, view))
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            view[offset : offset + buffer.nbytes] = np.frombuffer(buffer, np.uint8)
+        return [(len(slabs) - 1, offset, buffer.nbytes) for offset, buffer in zip(offsets, buffers, strict=True)]
 
 
 class _Packet:
@@ -104,15 +83,15 @@ class _Packet:
         return _unpack, self._contents
 
 
-def _unpack(name: str, worker: str, addresses: list[Address], retired: list[int], body: Any) -> Any:
+def _unpack(name: str, worker: int, numbers: list[int], retired: list[int], body: Any) -> Any:
     try:
-        receiver = _receivers[name]
-        leases = [receiver.lease(worker, address) for address in addresses]
-    except (KeyError, RuntimeError):
+        receiver = receivers[name]
+        leases = [receiver.lease(worker, number) for number in numbers]
+    except (KeyError, OSError):
         return Lost()
     receiver.forget(worker, retired)
     if isinstance(body, tuple):
-        body = leases[-1][slice(*body)]
+        body = leases[body[0]][: body[2]]
     places, data = pickle.loads(body)
     try:
         return pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
@@ -124,9 +103,9 @@ class _BatchPickler(ReturningPickler):
     def __init__(self, file: io.BytesIO, large: list[memoryview]) -> None:
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if raw.nbytes >= _LARGE:
+            if raw.nbytes >= LARGE:
                 large.append(raw)
-            return raw.nbytes < _LARGE
+            return raw.nbytes < LARGE
 
         super().__init__(file, protocol=5, buffer_callback=in_band)
         self._storages: dict[tuple[int, int], _Storage] = {}
@@ -164,7 +143,7 @@ class _Storage:
         size = self._storage.nbytes()
         data = (
             ctypes.string_at(self._storage.data_ptr(), size)
-            if size < _LARGE
+            if size < LARGE
             else pickle.PickleBuffer(bytes_of(self._storage))
         )
         return _storage_over, (data,)

@@ -1,11 +1,10 @@
 """What torch's iterator gets in place of the dataset. ``get_worker_info().dataset`` stays the user's own."""
 
-import multiprocessing
+import gc
 import os
-import threading
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -14,7 +13,9 @@ from lightning_data.objects.pickling import UnpicklableError
 from lightning_data.workers.config import FetchRequest
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.fetchers import Fetcher, SampleFetcher
+from lightning_data.workers.forking import end_with_parent
 from lightning_data.workers.open_files import Offsets, reopen
+from lightning_data.workers.renewal import Renewal
 from lightning_data.workers.shipping import Shipper, arrive
 from lightning_data.workers.transport import Sender
 
@@ -33,20 +34,36 @@ class Worker:
     worker_init_fn: Callable[[int], None] | None
     files: Offsets = field(default_factory=list)
     receiver: str | None = None  # where batches go, if not by torch's transport
+    channels: list[socket.socket] = field(default_factory=list)  # to it, one for each worker
     fast: bool = True
+    renews: bool = False  # it outlives passes, though the user asked for new workers in each
     fetching: Any = None  # the request that each worker is on, in shared memory
     pid: int = field(default_factory=os.getpid)
     _pack: Callable[[Any], Any] = identity
+    _renewal: Renewal | None = None
 
     def start(self, worker: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self.fetcher.dataset)  # the info is read-only
         if os.getpid() != self.pid:
-            self.fetcher.worker = worker
-            reopen(self.files)
-            threading.Thread(target=_end_with_rank, daemon=True).start()
-            self._pack = Sender(self.receiver, self.fast).pack if self.receiver else identity
-        if self.worker_init_fn is not None:
+            self._start_process(worker)
+        if self.renews and self.fetcher.worker is not None:
+            self._renewal = Renewal(self.fetcher, self.worker_init_fn, worker)
+        elif self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+    def _start_process(self, worker: int) -> None:
+        gc.freeze()  # freeing a CUDA tensor or event that a fork has inherited would abort the process
+        self.fetcher.worker = worker
+        reopen(self.files)
+        end_with_parent()
+        if self.receiver is not None:
+            sender = Sender(self.receiver, worker, self.channels.pop(worker), self.fast)
+            self._pack, self.fetcher.collating = sender.pack, sender.collate
+            self.close_channels()
+
+    def close_channels(self) -> None:
+        while self.channels:
+            self.channels.pop().close()
 
     def __getitem__(self, request: FetchRequest) -> Any:
         worker = self.fetcher.worker
@@ -54,6 +71,8 @@ class Worker:
             return self.fetcher[request]
         self.fetching[worker] = request.number
         try:
+            if self._renewal is not None:
+                self._renewal.before_fetch(request.settings)
             result = self._pack(self.fetcher[request])
         except Exception as error:
             result = self._pack(Failure(error, worker))
@@ -110,10 +129,3 @@ def _rebuild(data: bytes, environment: dict[str, str]) -> Worker:
     worker: Worker = kind.__new__(kind)
     worker.__dict__.update(attributes)
     return worker
-
-
-def _end_with_rank() -> None:
-    """torch's workers watch their parent, which for one from a fork server is not the rank."""
-    if rank := multiprocessing.parent_process():
-        wait([rank.sentinel])
-        os._exit(0)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.loaders.context import Context
 from lightning_data.options import DataOptions
-from lightning_data.workers import fetchers
+from lightning_data.workers import indexed
 from tests.kit import Ids, note, notes
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
@@ -80,8 +80,8 @@ def test_gathering_is_used_but_bypasses_no_user_code(monkeypatch):
         def __getitem__(self, i):
             return (2 * self.tensors[0][i],)
 
-    calls, gather = [], fetchers.gather
-    monkeypatch.setattr(fetchers, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
+    calls, gather = [], indexed.gather
+    monkeypatch.setattr(indexed, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
     data = TensorDataset(torch.arange(4))
     for loader in (DataLoader(Doubles(*data.tensors), 4), DataLoader(data, 4, collate_fn=len)):
         assert_same(list(ours(loader)), list(loader))

@@ -12,17 +12,20 @@ from lightning_data.loaders.indexed.index_queue import IndexQueue
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.indexed.stand_ins import RankBatchSampler, RankSampler, SeededBatches, StandIn
 from lightning_data.loaders.rank_copy import MAKE_ITERATOR, Passes, RankCopy, has_own_iterator
+from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.parts import has_own_iter, has_state
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import BatchPlan, Tail
 from lightning_data.order.tails import cut_again, fill
+from lightning_data.workers.ahead import AheadLoaderIter
 from lightning_data.workers.config import LoaderPass, PassSettings
 from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.open_files import read_only_files
-from lightning_data.workers.starting import worker_context
+from lightning_data.workers.resident import resident_iterator
+from lightning_data.workers.starting import drawing_on_cpu, worker_context
 from lightning_data.workers.worker import SampleWorker, StatefulSampleWorker
 
 
@@ -55,7 +58,15 @@ class IndexPasses(Passes):
     def link(
         self, plans: Iterable[BatchPlan], epoch: int, cycle: int, number: int = 0, followed: bool = True
     ) -> tuple[LoaderPass, IndexQueue]:
-        seeds, context = self.order.seeds, self._context
+        return self._link(plans, self.order.seeds, epoch, cycle, number, followed)
+
+    def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
+        return self._link(self.order.deal_ahead(epoch, seeds, tail), seeds, epoch, 0, 0, followed=False)[0]
+
+    def _link(
+        self, plans: Iterable[BatchPlan], seeds: EpochSeeds, epoch: int, cycle: int, number: int, followed: bool
+    ) -> tuple[LoaderPass, IndexQueue]:
+        context = self._context
         seed = mix(seeds.seed, "fetch", context.rank)
         # Validations compare like with like, so they have the same augmentation in every epoch.
         key = mix(seed, epoch if context.stage == "train" else 0, cycle)
@@ -117,6 +128,12 @@ class IndexedCopy(RankCopy):
     def _new_iterator(self) -> RankLoaderIter:
         return IndexedLoaderIter(self.loader, self.config, self.passes.take)
 
+    def _new_kept_iterator(self) -> RankLoaderIter | None:
+        parts = self.loader, self.config, self.passes.take
+        if not self.passes.listeners.parts and (resident := resident_iterator(*parts)) is not None:
+            return resident
+        return AheadLoaderIter(*parts, kept=True) if self.loader.num_workers else None
+
     def _start_iterator(self) -> Any:
         if not has_own_iterator(self.loader):
             return super()._start_iterator()
@@ -131,4 +148,5 @@ class IndexedCopy(RankCopy):
             vars(view)["batch_sampler"] = SeededBatches(self.passes.order.source.whole, self.passes)
         if view.num_workers:
             view.multiprocessing_context = worker_context(view.multiprocessing_context, self.config.options.fast_paths)
-        return self._remember(getattr(type(view), MAKE_ITERATOR)(view))
+        with drawing_on_cpu():
+            return self._remember(getattr(type(view), MAKE_ITERATOR)(view))

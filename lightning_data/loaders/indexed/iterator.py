@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class OrderIterator(BatchIterator):
     """What the iterators over an order have in common."""
 
-    def __init__(self, loader: "IndexedLoader", position: Position) -> None:
+    def __init__(self, loader: "IndexedLoader", position: Position, tail: Tail | None = None) -> None:
         self._loader, self._order, self._stats = loader, loader.order, loader.context.stats
-        self._position = position
+        self._position, self._tail = position, tail or loader.order.tail
         self._next_start: Position | None = None
         self._cut_off = 0  # entries that `drop_last` has been seen to drop
 
@@ -43,6 +43,7 @@ class OrderIterator(BatchIterator):
     def _link(self, plans: Iterable[BatchPlan]) -> None:
         position = self._position
         link, self._queue = self._loader.copy.passes.link(plans, position.epoch, position.cycle, position.batches)
+        link.guess_next = self._loader.guess_after(position, self._tail)
         self._reader = LoaderReader(self._loader, link)
 
     def _count_end(self, plan: BatchPlan) -> None:
@@ -85,12 +86,12 @@ class IndexedIterator(OrderIterator):
     def __init__(
         self, loader: "IndexedLoader", position: Position, ranks: Ranks, foresee: bool, tail: Tail | None = None
     ) -> None:
-        super().__init__(loader, position)
+        super().__init__(loader, position, tail)
         order, length, steps = loader.order, loader.length(), loader.order.steps()
         # Where torch would not read ahead, a sampler may react to the last step, or prepare its dataset for the next.
         self._lazy = not (foresee or order.dealt or order.is_computed or loader.loader.num_workers or steps is None)
         self._most = length if length is not None and steps is not None and length < steps else None
-        self._deal(order.deal(position, tail or order.tail, lazy=self._lazy))
+        self._deal(order.deal(position, self._tail, lazy=self._lazy))
         self.level = ranks.size == 1 or self._compare(ranks)
 
     def _compare(self, ranks: Ranks) -> bool:
@@ -106,6 +107,9 @@ class IndexedIterator(OrderIterator):
                 " may be repeated or missed. Update its sampler and dataset with the same values on every rank.",
             )
         return alike and (order.dealt or order.is_computed or type(order.sampler) is DistributedSampler)
+
+    def limit(self, batches: int) -> None:
+        self._reader.link.most = max(batches, 0)
 
     def upcoming(self) -> BatchPlan | None:
         """Also a step in which only other ranks have a batch."""

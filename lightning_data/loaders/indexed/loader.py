@@ -1,7 +1,7 @@
 """The description of a loader over indexable data."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +20,10 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.reading import progress_bar
 from lightning_data.objects.parts import datasets_in, generators_in, has_own_iter, length_of, samplers_in
 from lightning_data.order.keys import mix
+from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.config import LoaderPass
 
 _CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
 
@@ -88,6 +90,15 @@ class IndexedLoader(PreparedLoader):
         if self.predictable and position.entries is not None:
             return IndexedIterator(self, position, ranks, foresee)
         return SubclassIterator(self, position, ranks)
+
+    def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
+        """What makes the next epoch's pass, if workers may load that early.
+
+        A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
+        """
+        if not (self.copy.config.static and self.order.is_known_ahead) or self.listeners.parts or position.cycle:
+            return None
+        return lambda: self.copy.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
 
     def catch_up(self, position: Position) -> None:
         earlier = [run for run in position.past if run.first < position.epoch] if self.depends_on_past else []

@@ -1,5 +1,6 @@
 """The global order of one indexable loader, and this rank's share of it."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -180,6 +181,19 @@ class RankOrder:
             return self._deal_computed(epoch, cycle, tail, 0)
         run = self._new_run(self.sampler, cycle, epoch)
         return deal(run.entries(self.layout.span), self.layout, tail)
+
+    @property
+    def is_known_ahead(self) -> bool:
+        """Whether a later epoch's order can be made without running code of the user's."""
+        return self.is_computed or (not self.seeds.held and all(map(is_torchs, samplers_in(self.sampler))))
+
+    def deal_ahead(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> Iterator[BatchPlan]:
+        """A later epoch's steps, as they will be unless the user changes something."""
+        later = copy.copy(self)
+        later.epoch, later.seeds = epoch, seeds
+        if self.is_computed:
+            return later._deal_computed(epoch, 0, tail, 0)
+        return deal(later._trial_run(0 if self._fixed else epoch).entries(self.layout.span), self.layout, tail)
 
     def _deal_computed(self, epoch: int, cycle: int, tail: Tail, start: int) -> Iterator[BatchPlan]:
         when = (0, 0) if self._fixed else (0 if self.seeds.drawn else epoch, cycle)

@@ -1,0 +1,66 @@
+"""Makes a worker that we keep for another pass draw what a new one would."""
+
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.worker import _generate_state  # how torch derives a worker's seed for NumPy
+
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import generators_in
+from lightning_data.randomness import generators
+from lightning_data.randomness.global_rng import RngState
+from lightning_data.workers.config import PassSettings
+from lightning_data.workers.fetchers import Fetcher, StreamFetcher
+
+Init = Callable[[int], None] | None
+
+
+def only_seeds(worker_init_fn: Init) -> bool:
+    """Whether it is none, or the one that ``seed_everything(workers=True)`` adds."""
+    function = getattr(worker_init_fn, "func", worker_init_fn)
+    return function is None or getattr(function, "__name__", "") == "pl_worker_init_function"
+
+
+class Renewal:
+    """Runs ``worker_init_fn``, and again for each pass only if it was seen to seed or make a generator."""
+
+    def __init__(self, fetcher: Fetcher, init: Init, worker: int) -> None:
+        self._fetcher, self._worker = fetcher, worker
+        self._held = self._generators()
+        self._states = list(map(generators.get_state, self._held))
+        before = self._signature()
+        if init is not None:
+            init(worker)
+        self._init = init if self._signature() != before else None
+        self._unused_seed: int | None = fetcher.settings.seed
+
+    def _generators(self) -> list[object]:
+        return list(generators_in((self._fetcher.dataset, self._fetcher.collate_fn)).values())
+
+    def _signature(self) -> object:
+        own = isinstance(self._fetcher, StreamFetcher) and fingerprint(RngState.take())  # or each batch is seeded
+        return own, [(id(each), generators.digest(each)) for each in self._generators()]
+
+    def before_fetch(self, settings: PassSettings | None) -> None:
+        """``settings`` come with the first request of a pass."""
+        unused, self._unused_seed = self._unused_seed, None
+        if settings is None or (settings.seed == unused and settings.epoch_calls == self._fetcher.settings.epoch_calls):
+            return
+        for generator, state in zip(self._held, self._states, strict=True):
+            generators.set_state(generator, state)
+        self._fetcher.begin_pass(settings)
+        self._states = list(map(generators.get_state, self._held))  # `set_epoch` may have moved them, as in the rank
+        self._seed_as_torch_does(settings.seed)
+        if self._init is not None:
+            self._init(self._worker)
+
+    def _seed_as_torch_does(self, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        base = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        object.__setattr__(get_worker_info(), "seed", base + self._worker)  # the info is read-only
+        random.seed(base + self._worker)
+        torch.manual_seed(base + self._worker)
+        np.random.seed(_generate_state(base, self._worker))
