@@ -1,0 +1,252 @@
+"""Evaluation steps that communicate, whenever and wherever, neither hang nor count a sample twice."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torch.distributed import _functional_collectives as funcol
+from torch.utils.data import DataLoader
+
+from lightning_data import shard
+from lightning_data.iteration.step_guard import UnevenEvaluationError
+from tests.kit import Ids, Recorder, Stream, note, notes, raises, trainer
+
+
+def ring(model, batch):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    sent = dist.isend(torch.ones(1), (rank + 1) % size)
+    dist.recv(torch.ones(1), (rank - 1) % size)
+    sent.wait()
+
+
+TALKS = {
+    "all_reduce": lambda model, batch: dist.all_reduce(batch.sum(), async_op=True).wait(),
+    "functional": lambda model, batch: funcol.all_reduce(batch.sum(), "sum", dist.group.WORLD).item(),
+    "barrier": lambda model, batch: model.trainer.strategy.barrier(),
+    "objects": lambda model, batch: dist.all_gather_object([None] * dist.get_world_size(), batch.tolist()),
+    "all_gather": lambda model, batch: model.all_gather({"ids": batch}),
+    "compute": lambda model, batch: model.values.compute(),
+    "collection": lambda model, batch: model.errors.compute(),
+    "ring": ring,
+    "checkpoint": lambda model, batch: model.trainer.save_checkpoint("now.ckpt"),
+    "log": lambda model, batch: model.log("step", batch.float().mean(), on_step=True, sync_dist=True),
+}
+
+
+class Talks(pl.LightningModule):
+    """Communicates in the batches `at`, and sums up the ids in every way."""
+
+    def __init__(self, talk, at):
+        super().__init__()
+        self.talk, self.at = talk, at
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.total, self.values = torchmetrics.SumMetric(), torchmetrics.CatMetric()
+        self.errors = torchmetrics.MetricCollection(
+            {"mse": torchmetrics.MeanSquaredError(), "rmse": torchmetrics.MeanSquaredError(squared=False)}
+        )
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        ids = batch.float()
+        self.total.update(ids)
+        self.values.update(ids)
+        self.errors.update(ids, torch.zeros_like(ids))
+        if batch_idx in self.at:
+            self.talk(self, batch)
+        self.log("mean", ids.mean(), batch_size=len(ids), sync_dist=True)
+
+    def on_test_epoch_end(self):
+        values, errors = sorted(self.values.compute().tolist()), self.errors.compute()
+        note(
+            "ends",
+            total=self.total.compute().item(),
+            values=values,
+            mse=errors["mse"].item(),
+            rmse=errors["rmse"].item(),
+        )
+
+    def on_test_end(self):
+        note("logged", **{name: value.item() for name, value in self.trainer.callback_metrics.items()})
+
+
+def assert_exact(ids, ranks=2):
+    ids = sorted(ids)
+    mse = sum(i * i for i in ids) / len(ids)
+    assert (
+        notes("ends")
+        == [{"total": sum(ids), "values": ids, "mse": pytest.approx(mse), "rmse": pytest.approx(mse**0.5)}] * ranks
+    )
+    for logged in notes("logged"):
+        assert logged.get("mean", sum(ids) / len(ids)) == pytest.approx(sum(ids) / len(ids))
+
+
+@pytest.mark.parametrize("talk", TALKS)
+def test_a_step_may_first_communicate_in_the_uneven_step(talk):
+    trainer().test(Talks(TALKS[talk], {2}), DataLoader(Ids(5)), verbose=False)
+    assert_exact(range(5))
+
+
+class Sharded(Stream):
+    def __iter__(self):
+        return iter(range(7) if dist.get_rank() else range(7, 9))
+
+
+LOADERS = {
+    "stream": lambda: (DataLoader(shard(Stream(9)), 2), range(9)),
+    "own shards": lambda: (DataLoader(Sharded(9), 2), range(9)),
+    "batch sampler": lambda: (DataLoader(Ids(9), batch_sampler=[[0], [1, 2, 3], [4], [5, 6], [7, 8]]), range(9)),
+    "several": lambda: (
+        [DataLoader(Ids(9), 2), DataLoader(range(20, 21), 2), DataLoader(shard(Stream(30, 35)), 1)],
+        [*range(9), 20, *range(30, 35)],
+    ),
+}
+
+
+@pytest.mark.parametrize("at", [{1, 2}], ids=str)
+@pytest.mark.parametrize("kind", LOADERS)
+def test_any_loader_stays_exact_under_a_step_that_computes_now_and_then(kind, at):
+    loader, ids = LOADERS[kind]()
+    trainer().test(Talks(TALKS["compute"], at), loader, verbose=False)
+    assert_exact(ids)
+
+
+@pytest.mark.parametrize("talk", ["compute"])
+def test_collectives_are_seen_in_inference_mode_on_three_ranks(talk):
+    class Infers(Talks):
+        def test_step(self, batch, batch_idx):
+            with torch.inference_mode():
+                super().test_step(batch, batch_idx)
+
+        def on_test_epoch_end(self):
+            with torch.inference_mode():
+                super().on_test_epoch_end()
+
+    trainer(3).test(Infers(TALKS[talk], {1}), DataLoader(Ids(4)), verbose=False)
+    assert_exact(range(4), 3)
+
+
+class Sums(pl.Callback):
+    def __init__(self, name="a"):
+        self.name, self.total = name, torchmetrics.SumMetric()
+
+    def on_test_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.total.update(batch.float())
+        if batch_idx == 2:
+            self.total.compute()
+
+    def on_test_epoch_end(self, trainer, module):
+        note("sums", total=self.total.compute().item())
+
+
+@pytest.mark.parametrize("names", ["a"])
+def test_a_callback_may_compute_its_own_metric(names):
+    trainer(callbacks=[Sums(name) for name in names]).test(Recorder(), DataLoader(Ids(5)), verbose=False)
+    assert notes("sums") == [{"total": 10}] * 2 * len(names)
+
+
+def test_a_transfer_hook_may_communicate():
+    class Normalises(Talks):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.calls = getattr(self, "calls", 0) + 1
+            if self.calls == 3:
+                dist.all_reduce(batch.max(), dist.ReduceOp.MAX)
+            return batch
+
+    trainer().test(Normalises(None, ()), DataLoader(Ids(5)), verbose=False)
+    assert_exact(range(5))
+
+
+def test_a_step_may_take_its_batch_apart_before_it_communicates():
+    class Changes(Talks):
+        def test_step(self, batch, batch_idx):
+            ids = batch.pop("x")
+            super().test_step(ids, batch_idx)
+
+    trainer().test(Changes(TALKS["all_reduce"], {2}), DataLoader([{"x": i} for i in range(5)]), verbose=False)
+    assert_exact(range(5))
+
+
+@pytest.mark.parametrize("loader", [DataLoader(Ids(5)), DataLoader(shard(Stream(5)))], ids=["indexed", "stream"])
+def test_predictions_leave_out_replays(loader):
+    class Predicts(Recorder):
+        def predict_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                dist.all_reduce(batch.sum())
+            return batch
+
+    predictions = trainer(options={"gather_predictions": True}).predict(Predicts(), loader, return_predictions=True)
+    assert sorted(torch.cat(predictions).tolist()) == list(range(5))
+
+
+def test_every_validation_of_a_fit_is_exact_with_a_metric_that_syncs_on_step():
+    class Validates(Recorder):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric(dist_sync_on_step=True)
+
+        def validation_step(self, batch, batch_idx):
+            self.mean(batch.float()) if batch_idx == 2 else self.mean.update(batch.float())
+            self.log("mean", self.mean)
+
+        def on_validation_end(self):
+            note("means", mean=self.trainer.callback_metrics["mean"].item())
+
+    trainer(max_epochs=2, num_sanity_val_steps=-1).fit(Validates(), DataLoader(Ids(4)), DataLoader(Ids(5)))
+    assert notes("means") == [{"mean": 2}] * 6
+
+
+def test_a_step_may_compute_on_the_trainers_last_batch():
+    class Last(Talks):
+        def test_step(self, batch, batch_idx):
+            self.at = {self.trainer.num_test_batches[0] - 1}
+            super().test_step(batch, batch_idx)
+
+    trainer().test(Last(TALKS["compute"], ()), DataLoader(Ids(5)), verbose=False)
+    assert_exact(range(5))
+
+
+def test_a_raw_gather_of_unequal_batches_raises_and_names_the_option():
+    def gather(model, batch):
+        dist.all_gather([torch.empty_like(batch) for _ in range(2)], batch)
+
+    with raises(UnevenEvaluationError, "exact_evaluation=False"):
+        trainer().test(Talks(gather, {2}), DataLoader(Ids(11), 2), verbose=False)
+
+
+def test_a_collective_on_one_rank_alone_raises_and_names_the_option():
+    def alone(model, batch):
+        if model.global_rank:
+            dist.barrier()
+
+    with raises(UnevenEvaluationError, "exact_evaluation=False"):
+        trainer().test(Talks(alone, {1}), DataLoader(Ids(11), 2), verbose=False)
+
+
+def test_a_subgroup_may_communicate():
+    class Sub(Talks):
+        def setup(self, stage):
+            self.group = dist.new_group([0, 1])
+
+        def on_test_end(self):
+            del self.group
+
+    def talk(model, batch):
+        if model.global_rank < 2:
+            dist.all_reduce(batch.sum(), group=model.group)
+
+    trainer(3).test(Sub(talk, {1}), DataLoader(Ids(4)), verbose=False)
+    assert_exact(range(4), 3)
+
+
+def test_a_cached_result_does_not_leave_a_rank_out_of_the_sync():
+    class Caches(Talks):
+        def test_step(self, batch, batch_idx):
+            if batch_idx < 2:
+                self.total.update(batch.float())
+            self.log("x", self.total.compute())
+
+        def on_test_epoch_end(self):
+            note("t", v=self.total.compute().item())
+
+    trainer().test(Caches(None, ()), DataLoader(Ids(7)), verbose=False)
+    assert notes("t") == [{"v": 6}] * 2
