@@ -1,6 +1,6 @@
 """A Trainer as the rest of the package sees it: typed questions and commands, in place of its private attributes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 
 def adapter_of(trainer: object) -> "Adapter":
     return cast("TrainerMixin", trainer)._adapter
+
+
+def _by_name(owners: Iterable[object]) -> dict[str, object]:
+    """By class. Several callbacks may be of one, so the later ones are numbered."""
+    named: dict[str, object] = {}
+    for owner in owners:
+        kind = type(owner).__name__
+        earlier = sum(type(each).__name__ == kind for each in named.values())
+        named[f"{kind}[{earlier}]" if earlier else kind] = owner
+    return named
 
 
 class Adapter:
@@ -158,12 +168,12 @@ class Adapter:
 
     def metrics(self) -> Mapping[str, Metric]:
         """Those of the model and the callbacks, under names that are the same on all ranks and in every run."""
-        others = {type(each).__name__: each for each in (self.datamodule, *self.callbacks) if each is not None}
+        others = _by_name(each for each in (self.datamodule, *self.callbacks) if each is not None)
         return metrics_in(self.module, others, stop=self.trainer)
 
     def epoch_end_owners(self) -> Mapping[str, object]:
-        owners = self.users_owners("on_train_epoch_end")
-        return {"self" if owner is self.module else type(owner).__name__: owner for owner in owners}
+        owners = _by_name(self.users_owners("on_train_epoch_end"))
+        return {"self" if owner is self.module else name: owner for name, owner in owners.items()}
 
     def groups(self) -> Mapping[str, LoaderGroup]:
         return cast(Mapping[str, LoaderGroup], self.run.groups)

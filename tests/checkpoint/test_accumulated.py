@@ -149,10 +149,9 @@ class Totals(pl.Callback):
         module.log(f"total{self.power}", self.total.compute())
 
 
-@pytest.mark.parametrize("powers", [[1]], ids=str)
-def test_a_callbacks_metric_is_whole(powers):
-    whole = fit(Sum("whole"), 1, callbacks=map(Totals, powers))
-    assert fit(Sum("resumed"), 1, 2, callbacks=map(Totals, powers)) == whole
+def test_the_metrics_of_callbacks_of_one_class_are_whole():
+    whole = fit(Sum("whole"), 1, callbacks=map(Totals, [1, 2]))
+    assert fit(Sum("resumed"), 1, 2, callbacks=map(Totals, [1, 2])) == whole
 
 
 def test_a_metric_that_is_never_reset_keeps_earlier_epochs():

@@ -126,8 +126,8 @@ def test_collectives_are_seen_in_inference_mode_on_three_ranks(talk):
 
 
 class Sums(pl.Callback):
-    def __init__(self, name="a"):
-        self.name, self.total = name, torchmetrics.SumMetric()
+    def __init__(self):
+        self.total = torchmetrics.SumMetric()
 
     def on_test_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.total.update(batch.float())
@@ -138,10 +138,9 @@ class Sums(pl.Callback):
         note("sums", total=self.total.compute().item())
 
 
-@pytest.mark.parametrize("names", ["a"])
-def test_a_callback_may_compute_its_own_metric(names):
-    trainer(callbacks=[Sums(name) for name in names]).test(Recorder(), DataLoader(Ids(5)), verbose=False)
-    assert notes("sums") == [{"total": 10}] * 2 * len(names)
+def test_callbacks_of_one_class_may_compute_their_own_metrics():
+    trainer(callbacks=[Sums(), Sums()]).test(Recorder(), DataLoader(Ids(5)), verbose=False)
+    assert notes("sums") == [{"total": 10}] * 4
 
 
 def test_a_transfer_hook_may_communicate():
