@@ -10,7 +10,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_data.objects.text import decode_tensor, encode_tensor
 
-# torchmetrics has no public way to a state's reduction, to its cached result, or to its count of updates.
+# torchmetrics has no public way to a state's default or reduction, to its cached result, or to its count of updates.
 
 _LIMIT = 2**26  # bytes of one metric that a checkpoint holds
 
@@ -103,7 +103,8 @@ def _restore(metric: Metric, own: list[Any], everyones: list[Any]) -> bool:
     for key, default in now.items():
         reduce = metric._reductions[key]
         parts = [_decoded(each["states"][key]) for each in (everyones if reduce is dim_zero_mean else own)]
-        if not parts:
+        if not parts:  # a new rank, which may have loaded rank 0's state with the module's
+            merged[key] = [] if isinstance(default, list) else torch.as_tensor(metric._defaults[key]).clone()
             continue
         if isinstance(default, list) != isinstance(parts[0], list):
             return True

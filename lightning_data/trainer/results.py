@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torchmetrics import Metric
 
 from lightning_data.trainer import even_metrics
@@ -24,7 +25,8 @@ class LoggedSum(NamedTuple):
 
     def encode(self) -> Stored:
         value, dtype = (None, None) if self.value is None else (float(self.value), str(self.value.dtype))
-        sync = {"rank_zero_only": bool(self.meta.sync.rank_zero_only), "grouped": self.meta.sync.group is not None}
+        grouped = self.meta.sync.group not in (None, dist.group.WORLD)  # a checkpoint cannot name a subgroup
+        sync = {"rank_zero_only": bool(self.meta.sync.rank_zero_only), "grouped": grouped}
         numbers = {"value": value, "count": float(self.weight), "dtype": dtype and dtype.removeprefix("torch.")}
         return {**_settings(self.meta), **sync, **numbers}
 

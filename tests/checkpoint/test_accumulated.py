@@ -129,7 +129,16 @@ def fit(model, ranks, path=None, callbacks=(), **settings):
 
 @pytest.mark.parametrize(
     ("model", "before", "after"),
-    [(Tensors, 2, 1), (Sum, 1, 2), (RankZero, 2, 1), (Group, 1, 2), (Metrics, 2, 1), (ByHand, 2, 1), (Validated, 1, 1)],
+    [
+        (Tensors, 2, 1),
+        (Sum, 1, 2),
+        (RankZero, 2, 1),
+        (Group, 2, 2),
+        (Persistent, 1, 2),
+        (Metrics, 2, 1),
+        (ByHand, 2, 1),
+        (Validated, 1, 1),
+    ],
 )
 def test_the_epochs_values_are_those_of_the_unbroken_run(model, before, after):
     whole = fit(model("whole"), before, val_check_interval=0.5)
