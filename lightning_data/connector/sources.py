@@ -35,6 +35,7 @@ class EarlyBuilds:
         self._members = members
         self._results: dict[str, Any] = {}
         self._watching = ExitStack()
+        self._in_hook = False  # a hook that calls another owns what it gets, and may change it
         self.spoiled: set[str] = set()  # the hooks whose result has been iterated
 
     @contextmanager
@@ -45,12 +46,16 @@ class EarlyBuilds:
             yield
 
     def _call(self, name: str, applies: Callable[[], bool], hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not applies():
-            return hook(*args, **kwargs)
-        if name in self._results:
+        builds = applies() and not (args or kwargs or self._in_hook)
+        if builds and name in self._results:
             return self._results[name]
-        result = hook()
-        self.keep(name, result)
+        outer, self._in_hook = self._in_hook, True
+        try:
+            result = hook(*args, **kwargs)
+        finally:
+            self._in_hook = outer
+        if builds:
+            self.keep(name, result)
         return result
 
     def keep(self, name: str, result: Any) -> None:

@@ -212,3 +212,19 @@ def test_an_estimate_overturned_by_a_batch_size_finder_warns():
     run = trainer(1, max_epochs=2, callbacks=[pl.callbacks.BatchSizeFinder(max_trials=2, steps_per_trial=1)])
     run.fit(model := Sized(None))
     assert (model.planned != run.global_step) == len(warned("estimated_stepping_batches"))
+
+
+def test_a_hook_that_calls_another_inside_configure_optimizers_gets_its_own_loader():
+    class Clean(Numbers):
+        def val_dataloader(self):
+            loader = self.train_dataloader()
+            loader.dataset.shift = 0
+            return loader
+
+    class Both(Validating):
+        def configure_optimizers(self):
+            len(self.trainer.datamodule.val_dataloader())
+            return super().configure_optimizers()
+
+    trainer(1).fit(Both(), Clean())
+    assert min(seen(stage="train")) >= 100 > max(seen(stage="val"))
