@@ -1,5 +1,6 @@
 """The loop over epochs: when training loaders are built, and how an epoch starts and ends."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,6 +22,7 @@ class FitLoopMixin(FitLoopBase):
     final_state: dict[str, Any] | None = None  # of all ranks, when `fit` ended
     length: EpochLength
     _planned: float | None = None  # the epoch's length when `estimated_stepping_batches` was read
+    _planned_max_steps = False  # the estimate was `max_steps`, which holds for as long as the run gets there
     _skips_end = False
 
     @property
@@ -77,8 +79,8 @@ class FitLoopMixin(FitLoopBase):
     def note_estimate(self, steps: float) -> None:
         if self.loaders is not None and self.length.empty is not None:
             raise self.length.empty
-        if self.loaders is not None and self._planned is None and steps != self.max_steps:
-            self._planned = self.length.limited
+        if self.loaders is not None and self._planned is None:
+            self._planned, self._planned_max_steps = self.length.limited, steps == self.max_steps
 
     def on_advance_start(self) -> None:
         resuming, tracker, epoch = self.resuming, self.tracker, self.adapter.epoch
@@ -101,8 +103,19 @@ class FitLoopMixin(FitLoopBase):
         self.length.measure()  # again: `on_train_epoch_start` may have changed the data
         if self.length.empty is not None and not (resuming and resuming.finished):
             raise self.length.empty
-        if self._planned not in (None, self.length.limited) and self.length.limited is not None:
+        if self._overturns_estimate():
             self._warn_of_new_length()
+
+    def _overturns_estimate(self) -> bool:
+        trainer, length = self.trainer, self.length.limited
+        if length is None or self._planned in (None, length):
+            return False
+        if not self._planned_max_steps:
+            return True
+        if self.max_epochs in (None, -1) or length == math.inf:
+            return False
+        steps = math.ceil(length / trainer.accumulate_grad_batches) * ((self.max_epochs or 0) - self.adapter.epoch)
+        return trainer.global_step + steps < self.max_steps
 
     def _warn_of_new_length(self) -> None:
         if ("fit", "length") not in self.adapter.run.warned:

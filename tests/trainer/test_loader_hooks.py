@@ -170,8 +170,9 @@ class Estimates(Recorder):
         (Estimates([4, 3, 4]), {}, 0),
         (Estimates([4, 8, 6]), {"limit_train_batches": 2}, 0),
         (Estimates([4, 8, 6]), {"max_steps": 5}, 0),
+        (Estimates([4, 2, 2]), {"max_steps": 5}, 1),
     ],
-    ids=["changes", "two ranks", "not read", "as many batches", "limited", "max_steps"],
+    ids=["changes", "two ranks", "not read", "as many batches", "limited", "max_steps", "max_steps missed"],
 )
 def test_an_estimate_that_an_epochs_length_overturns_warns_once(model, settings, warnings):
     trainer(**{"ranks": 1, **settings}, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
