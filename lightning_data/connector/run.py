@@ -1,8 +1,7 @@
 """The data side of one call of ``fit``, ``validate``, ``test`` or ``predict``, on one rank."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
 from lightning_data.order.keys import mix
 from lightning_data.randomness.generators import next_seed
-from lightning_data.randomness.run_seeds import CallState, RunSeeds, noting_seeds
+from lightning_data.randomness.run_seeds import CallState, RunSeeds, UsersSeed
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.node import Node, on_node
 from lightning_data.report.long_waits import Watched, warning_of_long_waits
@@ -36,7 +35,7 @@ class SeedSource:
 
     def __init__(self, call: CallState) -> None:
         self._call, self._at_call = call, RunSeeds(call.seed, call.seed)
-        self._number, self._by_user = torch.initial_seed(), False
+        self._by_user = UsersSeed()
         self._undone: CallState | None = None  # rank 0's state at the call, if the strategy has reset the generator
         self.settled: dict[Stage, RunSeeds] = {}
 
@@ -45,21 +44,15 @@ class SeedSource:
         calls, states = zip(*ranks.gather((self._call.seed, next_seed(torch.default_generator))), strict=True)
         self._at_call = RunSeeds(calls[0], calls[0] if len(set(states)) == 1 else self._call.seed)
         self._undone = ranks.broadcast(self._call) if calls != states else None
-        self._number = torch.initial_seed()
+        self._by_user = UsersSeed()
 
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        with noting_seeds(self._note):
-            yield
-
-    def _note(self, number: int) -> None:
-        self._number, self._by_user = number, True
+    def noting(self) -> AbstractContextManager[None]:
+        return self._by_user.noting()
 
     def latest(self) -> RunSeeds:
         """As far as this rank knows."""
-        if torch.initial_seed() != self._number:
-            self._note(torch.initial_seed())
-        return RunSeeds(*[mix(self._number)] * 2) if self._by_user else self._at_call
+        number = self._by_user.latest()
+        return self._at_call if number is None else RunSeeds(mix(number), mix(number))
 
     def of(self, stage: Stage, ranks: Ranks) -> RunSeeds:
         """A collective. The order is rank 0's."""
@@ -70,7 +63,7 @@ class SeedSource:
 
     def close(self) -> None:
         """Gives the call back its effect, which the next reset would undo again."""
-        if self._undone is not None and not self._by_user:
+        if self._undone is not None and self._by_user.number is None:
             self._undone.restore()
 
 

@@ -5,13 +5,13 @@ as on stock Lightning, and it is moved on when the call ends.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_data.objects.overrides import override_method
-from lightning_data.randomness.generators import next_seed
+from lightning_data.randomness.generators import digest, next_seed
 
 VERSION = 2
 
@@ -36,14 +36,39 @@ def move_on() -> None:
     next_seed(torch.default_generator, move=True)
 
 
-@contextmanager
-def noting_seeds(note: Callable[[int], None]) -> Iterator[None]:
-    """Tells of each seed that the block gives torch. Seeding with the same number again shows only in the call."""
+class UsersSeed:
+    """The number with which the user has seeded torch since this was made, unless they have undone that."""
 
-    def seed(manual_seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __init__(self) -> None:
+        self._initial = torch.initial_seed()
+        self.number: int | None = None
+        self._saved: dict[int, int | None] = {}  # by the digest of a state that `fork_rng` or the like may put back
+
+    def latest(self) -> int | None:
+        if torch.initial_seed() != self._initial:
+            self._initial = self.number = torch.initial_seed()
+        return self.number
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Seeding with the same number again shows only in the call."""
+        with ExitStack() as stack:
+            for module in (torch, torch.random):
+                stack.enter_context(override_method(module, "manual_seed", self._seed))
+                stack.enter_context(override_method(module, "get_rng_state", self._save))
+                stack.enter_context(override_method(module, "set_rng_state", self._put_back))
+            yield
+
+    def _seed(self, manual_seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         generator = manual_seed(*args, **kwargs)
-        note(torch.initial_seed())
+        self._initial = self.number = torch.initial_seed()
         return generator
 
-    with override_method(torch, "manual_seed", seed):
-        yield
+    def _save(self, get_state: Callable[[], torch.Tensor]) -> torch.Tensor:
+        self._saved[digest(torch.default_generator)] = self.latest()
+        return get_state()
+
+    def _put_back(self, set_state: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        set_state(*args, **kwargs)
+        if (state := digest(torch.default_generator)) in self._saved:
+            self._initial, self.number = torch.initial_seed(), self._saved[state]

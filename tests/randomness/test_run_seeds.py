@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
 from tests.kit import Augmented, Ids, Recorder, save_every, seen, trainer, warned
@@ -126,3 +127,25 @@ def test_a_generator_counts_as_of_each_epochs_start(kind, ranks):
 def test_members_that_share_a_loader_with_a_generator_differ():
     loader = DataLoader(Ids(12), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
     assert fit("a", loader=loader) != fit("b", loader=loader)
+
+
+@pytest.mark.parametrize("isolated", [torch.random.fork_rng, isolate_rng])
+@pytest.mark.parametrize("number", [0, 42])
+def test_a_seed_that_setup_undoes_does_not_count(isolated, number):
+    class Splits(Recorder):
+        def setup(self, stage):
+            with isolated():
+                torch.manual_seed(number)
+
+    pl.seed_everything(0)
+    plain = [fit("a"), fit("b")]
+    pl.seed_everything(0)
+    assert [fit("c", model=Splits), fit("d", model=Splits)] == plain and plain[0] != plain[1]
+
+
+def test_seeding_through_torch_random_counts_each_time():
+    class Seeds(Recorder):
+        def setup(self, stage):
+            torch.random.manual_seed(42)
+
+    assert fit("a", model=Seeds) == fit("b", model=Seeds)
