@@ -102,7 +102,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         with ExitStack() as stack:
             stack.enter_context(results.in_uneven_step(muted=step.replay))
             if step.replay:
-                stack.enter_context(even_metrics.unchanged(self.adapter.metrics()))
+                stack.enter_context(even_metrics.without_updates(self.adapter.metrics))
             if guard.uneven:  # for a step that gathers only now, when batches are unequal
                 context = evaluating.loaders.group.loaders[step.loader].context
                 stack.enter_context(padding_gathers(self.adapter, context, guard))

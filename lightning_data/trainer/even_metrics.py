@@ -1,8 +1,10 @@
 """Keeps torchmetrics objects exact where ranks have seen different numbers of batches."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.distributed import distributed_c10d
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
+from lightning_data.objects.overrides import override_method
 from lightning_data.ranks.base import Ranks
 
 # torchmetrics has no public way to a state's reduction, to its cached result, or to its count of updates.
@@ -17,21 +20,80 @@ from lightning_data.ranks.base import Ranks
 _FILLER_SHAPE = (0,) * 7
 
 
+class _Snapshot:
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._updates = metric, metric._update_count
+        self._states = _copied(metric.metric_state)
+
+    def restore(self) -> None:
+        self._metric._update_count = self._updates
+        vars(self._metric).update(self._states)
+
+    def restore_for_sync(self) -> None:
+        """The earlier values, in the types and shapes of the updated ones. Leaves a metric that has no such form."""
+        metric, states = self._metric, _copied(self._states)
+        for name, now in cast(dict[str, Any], metric.metric_state).items():
+            state = states[name]
+            if isinstance(state, list) != isinstance(now, list):
+                return
+            if not isinstance(now, list):
+                states[name] = state.to(now.dtype) if self._updates else _default_like(state, now.dtype, now.shape)
+            elif len(now) > len(state):
+                if metric._reductions[name] is not dim_zero_cat or not (state or now[0].ndim):
+                    return
+                state.append(torch.atleast_1d(now[-1])[:0])
+        vars(metric).update(states)
+
+
+def _copied(states: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: list(state) if isinstance(state, list) else state.clone() for name, state in states.items()}
+
+
+def _default_like(default: torch.Tensor, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    """A metric's first update may change a state's type and shape."""
+    grows = default.numel() == 1 and len(shape) >= default.ndim
+    return default.to(dtype).expand(shape).clone() if grows else default.to(dtype)
+
+
+class _Replay:
+    """Keeps a replayed batch out of what ``compute`` gives. A ``forward`` computes and resets for its batch alone."""
+
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self.snapshots = {id(metric): _Snapshot(metric) for metric in metrics}
+        self._in_forward = False
+
+    def forward(self, _: Metric, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, self._in_forward = self._in_forward, True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._in_forward = outer
+
+    def compute(self, metric: Metric, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_forward:
+            self.snapshots[id(metric)].restore_for_sync()
+        return compute(*args, **kwargs)
+
+    def reset(self, metric: Metric, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = reset(*args, **kwargs)
+        if not self._in_forward:
+            self.snapshots[id(metric)] = _Snapshot(metric)
+        return result
+
+
 @contextmanager
-def unchanged(metrics: Mapping[str, Metric]) -> Iterator[None]:
-    saved = [
-        (
-            metric,
-            metric._update_count,
-            {k: list(v) if isinstance(v, list) else v.clone() for k, v in metric.metric_state.items()},
-        )
-        for metric in metrics.values()
-    ]
-    yield
-    for metric, updates, states in saved:
-        metric._update_count, metric._computed = updates, None
-        for name, state in states.items():
-            setattr(metric, name, state)
+def without_updates(find_metrics: Callable[[], Mapping[str, Metric]]) -> Iterator[None]:
+    """Around a replayed step. Its resets stand, and so do cached results, since the other ranks have them too."""
+    replay = _Replay(metrics := find_metrics().values())
+    with ExitStack() as stack:
+        for metric, name in product(metrics, ("forward", "compute", "reset")):
+            stack.enter_context(override_method(metric, name, partial(getattr(replay, name), metric)))
+        yield
+    for metric in find_metrics().values():
+        if id(metric) not in replay.snapshots:  # the step has made it
+            metric.reset()
+    for snapshot in replay.snapshots.values():
+        snapshot.restore()
 
 
 def level(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
@@ -48,14 +110,8 @@ def level(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
             forms = [other[state] for other in others]
             if isinstance(value, list):
                 _level_list(metric, state, value, forms, everyone=len(others) == len(gathered))
-            elif not metric.update_called:  # its first update may have changed type and shape elsewhere
-                _, dtype, shape = forms[0]
-                fits = value.numel() == 1 or value.shape == shape
-                setattr(
-                    metric,
-                    state,
-                    value.to(dtype).expand(shape).clone() if fits and len(shape) >= value.ndim else value.to(dtype),
-                )
+            elif not metric.update_called:
+                setattr(metric, state, _default_like(value, *forms[0][1:]))
         metric._update_count = max(metric._update_count, 1)
 
 

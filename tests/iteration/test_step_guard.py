@@ -237,15 +237,67 @@ def test_a_subgroup_may_communicate():
     assert_exact(range(4), 3)
 
 
-def test_a_cached_result_does_not_leave_a_rank_out_of_the_sync():
+class Windows(Recorder):
+    """Computes and resets its metrics after every third batch."""
+
+    def __init__(self, tag):
+        super().__init__(tag)
+        self.total, self.values = torchmetrics.SumMetric(), torchmetrics.CatMetric()
+        self.scores = torchmetrics.MetricCollection(
+            {
+                "mse": torchmetrics.MeanSquaredError(),
+                "rmse": torchmetrics.MeanSquaredError(squared=False),
+                "best": torchmetrics.MinMaxMetric(torchmetrics.MeanAbsoluteError()),
+            }
+        )
+
+    def test_step(self, batch, batch_idx):
+        ids = batch.float()
+        self.total(ids)
+        self.values.update(ids)
+        self.scores.update(ids, torch.zeros_like(ids))
+        if batch_idx == 2:
+            self.compute()
+
+    def compute(self):
+        scores = {name: round(value.item(), 4) for name, value in self.scores.compute().items()}
+        note(self.tag, total=self.total.compute().item(), values=sorted(self.values.compute().tolist()), **scores)
+        self.total.reset()
+
+    def on_test_epoch_end(self):
+        note(f"{self.tag}-end", total=self.total.compute().item())
+
+
+def test_a_metric_that_is_computed_and_reset_in_a_replayed_step_leaves_the_replay_out():
+    trainer(1).test(Windows("one"), DataLoader(Ids(5), 2), verbose=False)
+    trainer(2).test(Windows("two"), DataLoader(Ids(5)), verbose=False)
+    assert notes("two") == notes("one") * 2 and notes("two-end") == [{"total": 0}] * 2
+
+
+def test_a_rank_that_only_replays_may_make_and_compute_metrics():
+    class Lazy(Talks):
+        def test_step(self, batch, batch_idx):
+            self.made = torchmetrics.SumMetric()
+            self.made.update(batch.float())
+            self.values.update(batch.float().expand(2, 3))
+            note("step", values=self.values.compute().tolist())
+
+        def on_test_epoch_end(self):
+            note("end", total=self.made.compute().item())
+
+    trainer().test(Lazy(None, ()), DataLoader(range(5, 6)), verbose=False)
+    assert notes("step") == [{"values": [[5] * 3] * 2}] * 2 and notes("end") == [{"total": 5}] * 2
+
+
+def test_a_result_that_a_replayed_step_has_cached_serves_the_next():
     class Caches(Talks):
         def test_step(self, batch, batch_idx):
             if batch_idx < 2:
                 self.total.update(batch.float())
-            self.log("x", self.total.compute())
+            note("totals", total=self.total.compute().item())
 
         def on_test_epoch_end(self):
-            note("t", v=self.total.compute().item())
+            pass
 
-    trainer().test(Caches(None, ()), DataLoader(Ids(7)), verbose=False)
-    assert notes("t") == [{"v": 6}] * 2
+    trainer().test(Caches(None, ()), DataLoader(Sharded(9)), verbose=False)
+    assert notes("totals")[-1] == {"total": 16}
