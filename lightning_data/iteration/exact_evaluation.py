@@ -66,14 +66,14 @@ class ExactEvaluation:
         """Whether the next step needs equal batches on all ranks. Whole batches are not ``cut`` on a mere chance."""
         return self._communicates or (self._careful and not self.steps and (lacking or cuts))
 
-    def _guarded(self, step: StepBatch | None, uneven: bool) -> Iterator[StepBatch]:
+    def _guarded(self, step: StepBatch | None, uneven: bool, last: bool = False) -> Iterator[StepBatch]:
         """Runs a step, or waits in its place on a rank that has none."""
         number, checks = self.steps, True
         self.steps += 1
         if step is None:
             if (called := self.guard.wait_idle()) is None:
                 return
-            step, checks = self._replay(called[0]), called[1]
+            step, checks = self._replay(called[0])._replace(last=last), called[1]
         self.replays |= step.replay
         with self.guard.step(step.samples, step.data, uneven):
             if not checks:
@@ -126,7 +126,7 @@ class ExactEvaluation:
             samples, last = sum(batch.samples for batch in batches.values()), all(plan.last for _, plan in plans)
             step = StepBatch(data, 0, last, (), samples, first, first.end, replay=first.replay) if batches else None
             del batches, data
-            yield from self._guarded(step, bool(uneven) and not level)
+            yield from self._guarded(step, bool(uneven) and not level, last)
 
     def _in_lockstep(self, positions: Sequence[Position]) -> Iterator[StepBatch]:
         if len(self._loaders) > 1:

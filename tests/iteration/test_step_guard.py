@@ -301,3 +301,13 @@ def test_a_result_that_a_replayed_step_has_cached_serves_the_next():
 
     trainer().test(Caches(None, ()), DataLoader(Sharded(9)), verbose=False)
     assert notes("totals")[-1] == {"total": 16}
+
+
+def test_a_replayed_step_knows_that_it_is_the_last():
+    class Last(Talks):
+        def test_step(self, batch, batch_idx):
+            self.at = {batch_idx} if self.trainer.test_loop.batch_progress.is_last_batch else ()
+            super().test_step(batch, batch_idx)
+
+    trainer().test(Last(TALKS["compute"], ()), DataLoader(Ids(5)), verbose=False)
+    assert_exact(range(5))
