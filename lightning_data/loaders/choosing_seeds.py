@@ -42,6 +42,7 @@ def choose_seeds(
         counts=list(map(len, by_stream)),
         ranks=ranks,
         held_ranks=held_ranks,
+        shuffle=order.sampler if order is not None and order.is_computed else None,
     )
 
 

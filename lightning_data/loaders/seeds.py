@@ -55,18 +55,27 @@ class LoaderSeeds:
     counts: Sequence[int] = ()  # how many of those are in each stream
     ranks: Ranks = field(default_factory=Ranks)  # which all follow rank 0's `generator`
     held_ranks: Ranks = field(default_factory=Ranks)  # the same for `held`
+    shuffle: Any = None  # a sampler whose order we compute
+
+    @property
+    def current_generator(self) -> torch.Generator | None:
+        """Follows one that is assigned to the sampler, unless ranks would have to find out who has one."""
+        assigned = getattr(self.shuffle, "generator", None)
+        given = isinstance(assigned, torch.Generator) and assigned is not torch.default_generator
+        return assigned if given and (self.generator is not None or self.ranks.size == 1) else self.generator
 
     def read(self) -> EpochSeeds:
         """A collective, if there are generators."""
-        seed = self.seed if self.generator is None else self.ranks.broadcast(generators.next_seed(self.generator))
+        generator = self.current_generator
+        seed = self.seed if generator is None else self.ranks.broadcast(generators.next_seed(generator))
         states = self.held_ranks.broadcast(list(map(generators.encode, self.held))) if self.held else []
-        return EpochSeeds(seed, states, self.generator is not None, self.held)
+        return EpochSeeds(seed, states, generator is not None, self.held)
 
     def move_on(self) -> None:
         """The next epoch gets new draws, and code that shares a generator does not repeat this epoch's."""
         seeds = [_following(generators.encode(each)) for each in self.held]
-        if self.generator is not None:
-            generators.next_seed(self.generator, move=True)
+        if (own := self.current_generator) is not None:
+            generators.next_seed(own, move=True)
         for generator, seed in zip(self.held, seeds, strict=True):
             generators.reseed(generator, seed)
 

@@ -149,3 +149,25 @@ def test_seeding_through_torch_random_counts_each_time():
             torch.random.manual_seed(42)
 
     assert fit("a", model=Seeds) == fit("b", model=Seeds)
+
+
+@pytest.mark.parametrize(("ranks", "had_one"), [(1, False), (2, True)])
+def test_a_generator_that_is_assigned_to_the_shuffle_counts(ranks, had_one):
+    class Assigns(Recorder):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.sampler.generator = torch.Generator().manual_seed(self.current_epoch % 2)
+
+    loader = DataLoader(Ids(24), 6, shuffle=True, generator=torch.Generator() if had_one else None)
+    trainer(ranks, max_epochs=3).fit(Assigns(), loader)
+    assert seen(epoch=0, rank=0) == seen(epoch=2, rank=0) != seen(epoch=1, rank=0)
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start"])
+def test_a_run_that_assigns_a_generator_resumes_exactly(hook):
+    def assign(run, _):
+        run.train_dataloader.sampler.generator = torch.Generator().manual_seed(run.max_epochs)
+
+    for tag, path in (("whole", None), ("run", "ckpt/4.ckpt")):
+        run = trainer(1, max_epochs=3, callbacks=[save_every(1), pl.callbacks.LambdaCallback(**{hook: assign})])
+        run.fit(Recorder(tag), DataLoader(Ids(12), 4, shuffle=True), ckpt_path=path)
+    assert seen() == seen("whole")[16:]

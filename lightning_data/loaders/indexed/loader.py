@@ -114,7 +114,8 @@ class IndexedLoader(PreparedLoader):
         return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
 
     def generators(self) -> dict[str, Any]:
-        return {**generators_in([self.seeds.generator, *self.seeds.held]), **_under("data", self._dataset_generators())}
+        given = generators_in([self.seeds.current_generator, *self.seeds.held])
+        return {**given, **_under("data", self._dataset_generators())}
 
 
 def _under(name: str, found: dict[str, Any]) -> dict[str, Any]:
