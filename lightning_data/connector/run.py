@@ -92,6 +92,7 @@ class Run:
     def _close(self) -> None:
         for group in self.groups.values():
             group.release()
+        self.epoch_calls.release_early()
         self.seeds.close()
         self.ranks.close()
 

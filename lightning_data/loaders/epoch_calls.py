@@ -26,6 +26,17 @@ class EpochCalls:
         self._hand_written = hand_written
         self._by_user = WeakIdKeyDictionary()
         self._calling = False
+        self._early: dict[int, Override] = {}
+
+    def watch_early(self, datasets: Iterable[Any]) -> None:
+        """Those that the user's code can reach before any loader is built on them."""
+        for part in datasets:
+            if id(part) not in self._early and follows_epochs(part) and (override := self.watch(part)):
+                self._early[id(part)] = override
+
+    def release_early(self) -> None:
+        while self._early:
+            self._early.popitem()[1].remove()
 
     def of_user(self, part: object) -> EpochCall | None:
         """The latest call that the user's code was seen to make."""

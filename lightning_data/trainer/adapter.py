@@ -103,6 +103,10 @@ class Adapter:
     def timeout(self) -> float | None:
         return timeout.total_seconds() if (timeout := timeout_of(self.trainer.strategy)) else None
 
+    def loader_sources(self) -> list[object]:
+        """What was passed to ``fit`` for each stage, or else the owner of its hook."""
+        return [loop._data_source.instance for loop in (self.fit_loop, self.val_loop)]
+
     def placement(self) -> Placement:
         chosen = self.trainer._accelerator_connector
         rank, replicas = data_parallel_place(self.trainer.strategy, chosen.is_distributed)

@@ -89,6 +89,7 @@ class FitLoopMixin(FitLoopBase):
         loaders, builder = self.loaders, Builder(self.adapter, "train", pad=True)
         assert loaders is not None and tracker is not None
         builder.follow_swaps(loaders)
+        self.adapter.run.epoch_calls.release_early()
         with nullcontext() if resuming is None else resuming.starting_epoch():
             tracker.epoch_starting()
             if resuming is None or not resuming.finished:

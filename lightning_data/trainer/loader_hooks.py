@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from lightning_data.connector.sources import EarlyBuilds, Passed, is_factory
 from lightning_data.loaders.context import Stage
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import is_dataset, is_torch_loader
+from lightning_data.objects.walk import find
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.combined_loader import is_combined
 
@@ -35,10 +37,26 @@ class LoaderHooks:
         mode = "max_size_cycle" if stage == "train" else "sequential"
         return loaders if is_combined(loaders) else self._adapter.lightning.CombinedLoader(loaders, mode)
 
+    def watch_datasets(self) -> None:
+        """Those that were passed to ``fit``, and those that the module or DataModule holds by now."""
+        adapter = self._adapter
+        roots = [adapter.module, adapter.datamodule, *adapter.loader_sources()]
+
+        def enter(value: Any) -> bool:
+            return (
+                any(value is root for root in roots)
+                or is_combined(value)
+                or is_torch_loader(value)
+                or is_dataset(value)
+            )
+
+        adapter.run.epoch_calls.watch_early(find(roots, is_dataset, enter).values())
+
     @contextmanager
     def building_in_configure_optimizers(self, resuming: bool) -> Iterator[None]:
         """Around the strategy's ``setup``. Nothing is kept where code may yet change what the hooks would return."""
         adapter = self._adapter
+        self.watch_datasets()
         owner = adapter.module if adapter.datamodule is None else adapter.datamodule
         self._collecting = not resuming and not adapter.users_owners("on_fit_start")
         hooks = [name for name in _HOOKS if self._collecting and adapter.lightning.is_overridden(name, owner)]

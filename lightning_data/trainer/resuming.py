@@ -207,7 +207,7 @@ class Resuming:
 
 def _parts_in_sources(adapter: Adapter) -> set[int]:
     """The ids of the loaders, samplers, streams and generators that exist before a loader hook is called."""
-    sources = [loop._data_source.instance for loop in (adapter.fit_loop, adapter.val_loop)]
+    sources = adapter.loader_sources()
     hooks = [getattr(source, name, source) for source in sources for name in ("train_dataloader", "val_dataloader")]
     known = [each for hook in hooks for each in getattr(hook, "__globals__", {}).values()]
 

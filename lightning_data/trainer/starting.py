@@ -24,6 +24,8 @@ class ConnectorMixin(ConnectorBase):
         if adapter.running:
             run.open(connect(trainer.strategy), trainer.num_nodes, trainer.node_rank, adapter.timeout)
             adapter.trainer._setting_up.enter_context(run.seeds.noting())
+            if trainer.state.fn == "fit":
+                adapter.trainer._hooks.watch_datasets()
         ranks = run.ranks if adapter.running else Ranks()
         for owner, call in ((adapter.datamodule, lightning.call_datamodule), (adapter.module, lightning.call_module)):
             if owner is not None and lightning.is_overridden("prepare_data", owner):

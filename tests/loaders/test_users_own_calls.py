@@ -82,24 +82,6 @@ def test_a_dataset_keeps_the_users_epoch(kind, workers, ranks):
     assert by_epoch() == [[70], [70], [72]]
 
 
-@pytest.mark.parametrize("hook", ["on_train_start"])
-def test_a_dataset_keeps_an_epoch_set_once(hook):
-    data = Staged(2)
-
-    class Sets(Validating):
-        def train_dataloader(self):
-            if hook == "train_dataloader":
-                data.set_epoch(9)
-            return DataLoader(data)
-
-        def val_dataloader(self):
-            return DataLoader(Ids(1))
-
-    callbacks = [] if hook == "train_dataloader" else [LambdaCallback(**{hook: lambda *_, **__: data.set_epoch(9)})]
-    trainer(1, max_epochs=3, callbacks=callbacks, num_sanity_val_steps=1).fit(Sets())
-    assert by_epoch() == [[9]] * 3
-
-
 def test_an_epoch_set_in_a_reloaded_hook_stands():
     class Reloads(Recorder):
         def train_dataloader(self):
@@ -316,3 +298,26 @@ def test_a_split_loaders_sampler_lists_the_epochs_own_indices():
     trainer(max_epochs=2, callbacks=at_epoch_start(ask)).fit(Recorder(), DataLoader(Ids(11), 2, shuffle=True))
     for rank in range(2):
         assert seen("listed", rank=rank) == seen(rank=rank)
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start", "on_train_start"])
+def test_a_passed_dataset_keeps_an_epoch_set_once(hook):
+    data = Staged(2)
+    callbacks = [LambdaCallback(**{hook: lambda *_, **__: data.set_epoch(9)})]
+    trainer(1, max_epochs=3, callbacks=callbacks).fit(Recorder(), DataLoader(data))
+    assert by_epoch() == [[9]] * 3 and "set_epoch" not in vars(data)
+
+
+@pytest.mark.parametrize(("sets", "epochs"), [(True, [[9]] * 3), (False, [[0], [1], [2]])])
+def test_a_dataset_made_in_setup_keeps_an_epoch_set_in_the_loader_hook(sets, epochs):
+    class Data(pl.LightningDataModule):
+        def setup(self, stage):
+            self.sets = {"train": Staged(2)}
+
+        def train_dataloader(self):
+            if sets:
+                self.sets["train"].set_epoch(9)
+            return DataLoader(self.sets["train"], **PERSISTENT)
+
+    trainer(1, max_epochs=3).fit(Recorder(), Data())
+    assert by_epoch() == epochs
