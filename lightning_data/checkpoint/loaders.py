@@ -31,8 +31,9 @@ def describe(loader: PreparedLoader) -> dict[str, Any]:
     """What a position inside an epoch refers to."""
     facts: dict[str, Any] = {"key": loader.name[loader.name.find("[") :] if "[" in loader.name else ""}
     if not isinstance(loader, IndexedLoader):
-        kind = type(loader.original).__name__
-        return {**facts, "kind": "stream", "loader_class": kind, "length": length_of(loader.loader)}
+        facts.update(kind="stream", loader_class=type(loader.original).__name__, length=length_of(loader.loader))
+        dealt = isinstance(loader, StreamLoader) and loader.items_consumed(Position()) is not None
+        return {**facts, "stream_length": length_of(loader.source)} if dealt else facts
     sampler = loader.order.sampler
     facts.update(kind="indexable", subset_indices=loader.subsets, dataset_length=length_of(loader.dataset))
     facts.update(sampler=type(sampler).__name__, sampler_length=loader.order.entries())
@@ -127,7 +128,12 @@ class StoredLoader:
 
     @property
     def inside_epoch(self) -> bool:
-        return bool(self.record["position"]["batches"] or self.record["position"]["cycle"])
+        return bool(self.record["position"]["batches"] or self.record["position"]["cycle"] or self.record["items"])
+
+    def _changed_data(self, loader: PreparedLoader) -> dict[str, str]:
+        changed = _changed(self.record["data"], describe(loader))
+        changed.pop("stream_length" if self.record["shape"] == shape(loader) else "length", None)  # that is in batches
+        return changed
 
     def _is_moved(self, loader: PreparedLoader) -> bool:
         """Whether the user's own code has restored the position."""
@@ -170,11 +176,10 @@ class StoredLoader:
 
     def catch_up(self, loader: PreparedLoader) -> None:
         """A collective, before the epoch is set."""
-        then, position = self.record["data"], self._position(loader)
-        changed = set(_changed(then, describe(loader)))
+        changed, position = set(self._changed_data(loader)), self._position(loader)
         if changed & {"kind", "loader_class", "sampler"} or (position.moved and isinstance(loader, IndexedLoader)):
             return
-        if self.inside_epoch or not changed & {"dataset_length", "length", "key"}:
+        if self.inside_epoch or not changed & {"dataset_length", "stream_length", "length", "key"}:
             loader.catch_up(position)
             if isinstance(loader, StreamLoader) and not self.inside_epoch:  # as format version 1 has them
                 generators.restore_all(loader.stream_generators(), position.stream.generators)
@@ -185,7 +190,7 @@ class StoredLoader:
     def position(self, loader: PreparedLoader) -> Position:
         """After ``on_train_epoch_start``, which may change the data."""
         record, position = self.record, self._position(loader)
-        data = _changed(record["data"], describe(loader)) if self._own else {}
+        data = self._changed_data(loader) if self._own else {}
         if not self.inside_epoch:  # anything may change
             if list(data) == ["subset_indices"]:
                 loader.context.warn(
@@ -219,7 +224,7 @@ class StoredLoader:
             items = self.record["items"]
             if items is None or loader.items_consumed(position) is None:
                 return None
-            batches = max(items // span(shape(loader)), 1)
+            batches = items // span(shape(loader))
             return position._replace(batches=batches, stream=position.stream._replace(skipped=(items, batches)))
         if not isinstance(loader, IndexedLoader) or position.entries is None:
             return None

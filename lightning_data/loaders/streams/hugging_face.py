@@ -32,8 +32,8 @@ def agree_on_order(stream: Any, context: Context) -> None:
     same_files = list(map(sorted, orders)) == list(map(sorted, own[1]))
     if all(context.ranks.all_reduce_max([states != own[0], not same_files])):
         raise RuntimeError(
-            f"The stream in {context.name} is shuffled differently on each rank, and the ranks hold different files, so"
-            " splitting it would repeat some rows and miss others. Give all ranks the same files and"
+            f"The stream in {context.name} is shuffled differently on each rank, and its files cannot be brought into"
+            " one order, so splitting it would repeat some rows and miss others. Give all ranks the same files and"
             " `shuffle(seed=...)` with one seed."
         )
     generators.restore_all(held, states)

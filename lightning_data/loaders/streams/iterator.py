@@ -9,7 +9,7 @@ from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.integers import stream_contents
 from lightning_data.loaders.position import PassEnd, Position
 from lightning_data.loaders.streams import resuming
-from lightning_data.loaders.streams.reader import StreamReader
+from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
@@ -29,6 +29,7 @@ class StreamIterator(BatchIterator):
         self._reader: StreamReader | None = None
         self._next_start: Position | None = None
         self._contents: int | None = None
+        self._may_go_on = position.previous is None or bool(position.past)  # with an iterator that the stream holds
         # Sized iterables that do not collate may refill one buffer, and Lightning never reads ahead in them.
         collates = is_torch_loader(loader.loader) and (loader.loader.batch_size or loader.workers)
         self.reads_ahead = bool(collates) or loader.length() is None
@@ -42,12 +43,18 @@ class StreamIterator(BatchIterator):
     def _first(self) -> Batch | None:
         loader, position = self._loader, self._start
         if loader.context.stage == "train":
-            if not position.batches:
+            if not has_begun(position):
                 states = generators.encode_all(loader.stream_generators())
                 position = position._replace(stream=position.stream._replace(generators=states))
             if loader.state_holder is None and not (loader.continuous or isinstance(loader.outer, Sequence)):
                 self._contents = stream_contents(loader.parts())
+        before = loader.held_iterators()
         self._reader, batch = resuming.reach(loader, position, self._ranks)
+        replaced = before and not before.keys() & loader.held_iterators().keys()
+        if replaced and sum(run.epochs for run in position.past) < 2:
+            self._may_go_on, self._start = False, self._start._replace(past=())
+            self._reader.position = self._reader.position._replace(past=())
+            return batch and batch._replace(position=self._reader.position)
         return batch
 
     def drop_rest(self, read_on: bool) -> None:
@@ -73,10 +80,13 @@ class StreamIterator(BatchIterator):
             if reader is None:
                 self._next_start = start.after_pass(end=start.previous)
             else:
-                asked = reader.position.batches + reader.finished if self._loader.continuous else None
+                goes_on = self._loader.continuous or (self._may_go_on and self._loader.held_iterators())
+                asked = reader.position.batches + reader.finished if goes_on else None
                 self._next_start = start.after_pass(asked, self._end(reader))
                 self._loader.context.stats.dropped += reader.dropped
                 reader.close()
+                if reader.after_pass is not None:
+                    reader.after_pass()
             self._loader.seeds.after_streams(start.seeds)
         return self._next_start
 
@@ -88,6 +98,6 @@ class StreamIterator(BatchIterator):
             state=None if holder is None else SavedState(holder.state_dict()).dumps(),
             finished=reader.finished,
             head=position.head,
-            bookmark=bookmark if not loader.workers or loader.loader.persistent_workers else None,
+            bookmark=bookmark if loader.outlives_passes else None,
             drifts=self._contents is not None and self._contents != stream_contents(loader.parts()),
         )

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from io import IOBase
+from operator import length_hint
 from typing import Any
+
+from torch.utils.data import Dataset
 
 from lightning_data.loaders.batch import BatchIterator
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
@@ -24,6 +28,7 @@ from lightning_data.objects.parts import (
     is_torch_loader,
     samplers_in,
 )
+from lightning_data.objects.walk import attributes
 from lightning_data.order.keys import mix
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import LoaderPass, PassSettings, StreamState
@@ -49,6 +54,11 @@ class StreamLoader(PreparedLoader):
         return (self.loader.batch_size if is_torch_loader(self.loader) else None) or 1
 
     @property
+    def outlives_passes(self) -> bool:
+        """Whether the same copies of the stream are read in every pass."""
+        return not self.workers or self.loader.persistent_workers
+
+    @property
     def keeps_stream_states(self) -> bool:
         """Whether the dataset has a state where the loader has none, which our iterator takes with each batch."""
         ours = self.copy is not None and not has_own_iter(self.loader)
@@ -67,6 +77,13 @@ class StreamLoader(PreparedLoader):
 
     def parts(self) -> list[Any]:
         return datasets_in(self.stream, *(splitter.source for splitter in self.splitters))
+
+    def held_iterators(self) -> dict[int, Any]:
+        """By id. A stream that makes its one iterator on first use is not known to be ``continuous`` when built."""
+        if self.context.stage != "train" or self.continuous or self.members or self.workers or has_state(self.loader):
+            return {}
+        parts = () if self.keeps_stream_states else self.parts()
+        return {id(each): each for part in parts for each in attributes(part).values() if _is_running(each)}
 
     def leaves(self) -> Iterator[PreparedLoader]:
         return iter(self.members) if self.members else super().leaves()
@@ -165,3 +182,9 @@ class StreamLoader(PreparedLoader):
         for member in self.members:
             member.release()
         super().release()
+
+
+def _is_running(value: object) -> bool:
+    if not isinstance(value, Iterator) or isinstance(value, Dataset | IOBase):
+        return False
+    return type(value).__module__ != "builtins" or bool(getattr(value, "gi_frame", length_hint(value, 1)))

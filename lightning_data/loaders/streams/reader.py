@@ -1,7 +1,7 @@
 """One iteration of a stream, which notes with each batch what a resume would need."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from lightning_data.loaders.streams.loader import StreamLoader
 
 
+def has_begun(position: Position) -> bool:
+    """Items that were consumed on another shape may be fewer than a step's."""
+    return bool(position.batches or position.stream.skipped[0])
+
+
 class StreamReader:
     """Begins at the start of the pass, or at a ``bookmark``.
 
@@ -32,7 +37,9 @@ class StreamReader:
         self.position = position._replace(batches=batches, entries=None, stream=stream, moved=False)
         self.finished, self.asked, self.samples = False, 0, 0
         self.digest: int | None = None  # of the latest batch, if the stream has a state
-        self._whole = bookmark is None and not batches  # all samples of the pass come by here
+        self.state = StreamState(())  # after that batch
+        self.after_pass: Callable[[], None] | None = None
+        self._whole = not has_begun(self.position)  # all samples of the pass come by here
         self._length = loader.length()
         self._states: deque[Bookmark] = deque([bookmark] if bookmark else [], maxlen=max(loader.workers, 1) + 1)
         self._digests: deque[int] = deque(maxlen=max(loader.workers, 1))
@@ -111,7 +118,7 @@ class StreamReader:
 
     def _bookmark(self, done: int, delivery: Delivery) -> Bookmark | None:
         assert delivery.state is not None
-        self.digest = fingerprint(delivery.batch, sampled=True)
+        self.digest, self.state = fingerprint(delivery.batch, sampled=True), delivery.state
         self._states.append(Bookmark(done, delivery.state))
         self._digests.append(self.digest)
         if len(self._states) != self._states.maxlen:

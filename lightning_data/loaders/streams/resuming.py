@@ -1,15 +1,18 @@
 """Three ways to a position in a stream: load a state and check it, read and skip, or trust the user's own code."""
 
+from contextlib import closing, suppress
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import RESUME_CURE, Bookmark, PassEnd, Position
 from lightning_data.loaders.reading import ended_early, progress_bar
-from lightning_data.loaders.streams.reader import StreamReader
+from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.config import StreamState
 from lightning_data.workers.stream_states import SavedState
 
 if TYPE_CHECKING:
@@ -36,18 +39,22 @@ def reach(loader: "StreamLoader", target: Position, ranks: Ranks) -> Reached:
 
 def _nearest(loader: "StreamLoader", target: Position) -> Reached:
     """Starts the loader as near to the position as it can be shown to be right."""
-    bookmark, holder = target.stream.bookmark, loader.state_holder
+    bookmark, previous = target.stream.bookmark, target.previous
     if bookmark is not None:
-        untouched = SavedState(holder.state_dict()).dumps() if holder is not None and bookmark.digests else None
+        untouched = _state_now(loader) if bookmark.digests else None
+        unload = partial(_unload, loader, untouched) if _sticks(loader, target, bookmark) else None
         if (reached := _from_bookmark(loader, target, bookmark)) is not None:
+            reached[0].after_pass = unload
             return reached
         loader.stop_workers()
-        if target.previous is not None and (target.previous.state or target.previous.bookmark):
-            _end_as_before(loader, target, target.previous)
-        elif untouched is not None:
-            loader.load_state(holder, PassEnd(untouched))
+        _load_between_passes(loader, untouched)
     reader, batch = _from_start(loader, target)
-    if batch is None or not target.batches or _begins_alike(batch.position, target):
+    if bookmark and previous and _has_state(previous) and not (batch and _begins_alike(batch.position, target)):
+        reader.close()
+        loader.stop_workers()
+        _end_as_before(loader, target, previous, untouched)
+        reader, batch = _from_start(loader, target)
+    if batch is None or not has_begun(target) or _begins_alike(batch.position, target):
         return reader, batch
     if target.moved:
         reader.position = batch.position._replace(batches=target.batches + 1, head=target.head)
@@ -64,7 +71,9 @@ def _nearest(loader: "StreamLoader", target: Position) -> Reached:
         return reader, batch
     reader.close()
     loader.stop_workers()
-    return _from_bookmark(loader, target, bookmark._replace(digests=())) or _from_start(loader, target)
+    reached = _from_bookmark(loader, target, bookmark._replace(digests=())) or _from_start(loader, target)
+    reached[0].after_pass = unload
+    return reached
 
 
 def _begins_alike(now: Position, then: Position) -> bool:
@@ -91,7 +100,7 @@ def _from_bookmark(loader: "StreamLoader", target: Position, bookmark: Bookmark)
 
 
 def _from_start(loader: "StreamLoader", target: Position) -> Reached:
-    if target.batches:
+    if has_begun(target):
         generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target)
     batch = reader.read()
@@ -103,10 +112,10 @@ def _from_start(loader: "StreamLoader", target: Position) -> Reached:
 
 def catch_up(loader: "StreamLoader", position: Position) -> None:
     previous = position.previous
-    if previous is not None and (previous.state or previous.bookmark):
+    if previous is not None and _has_state(previous):
         if position.stream.bookmark is None:  # or that says it all
-            _end_as_before(loader, position, previous)
-    elif loader.continuous:
+            _end_as_before(loader, position, previous, _state_now(loader))
+    elif loader.continuous or position.past:
         _read_past(loader, position)
     elif previous is not None and previous.drifts and not (position.moved or position.batches):
         loader.context.warn(
@@ -117,25 +126,85 @@ def catch_up(loader: "StreamLoader", position: Position) -> None:
         )
 
 
-def _end_as_before(loader: "StreamLoader", position: Position, end: PassEnd) -> None:
+def _has_state(end: PassEnd) -> bool:
+    return bool(end.state or end.bookmark)
+
+
+def _end_as_before(loader: "StreamLoader", position: Position, end: PassEnd, untouched: bytes | None) -> None:
     """Some streams go on where their last pass was cut short and others start over, so that end is played again."""
     holder = loader.state_holder
-    if end.bookmark is not None and loader.keeps_stream_states and (holder is None or not end.finished):
-        reader = StreamReader(loader, Position(position.epoch, seeds=loader.seeds.read()), end.bookmark)
-        for _ in range(len(end.bookmark.digests) + end.finished * loader.workers):
+    if end.bookmark is not None and loader.keeps_stream_states:
+        start = Position(position.epoch, seeds=loader.seeds.read())
+        if _sticks(loader, start, end.bookmark):
+            return _unload(loader, untouched)
+        if holder is None or not end.finished:
+            _states_after(loader, start, end.bookmark, len(end.bookmark.digests) + end.finished * loader.workers)
+            if holder is None or _fingerprint_of(_state_now(loader)) == _fingerprint_of(end.state):
+                return
+    _load_between_passes(loader, end.state)
+    if end.state is not None and not end.finished and loader.keeps_own_state:
+        iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
+
+
+def _sticks(loader: "StreamLoader", position: Position, bookmark: Bookmark) -> bool:
+    """Whether a dataset that outlives the pass begins every pass at a loaded state, and not only the next one."""
+    if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests):
+        return False
+    with suppress(Exception):  # a state that fails is found out when it is checked
+        first, second = (_states_after(loader, position, each, len(bookmark.digests)) for each in (bookmark, None))
+        return first == second != _fingerprints(bookmark.state)
+    return False
+
+
+def _unload(loader: "StreamLoader", untouched: bytes | None) -> None:
+    loader.stop_workers()
+    _load_between_passes(loader, untouched)
+    if untouched is None and not loader.workers:
+        loader.context.warn(
+            "changed",
+            f"The stream in {loader.name} begins every epoch at the state that the checkpoint gave it, so samples are"
+            " missed. Let `__iter__` use a loaded state only once, or let `state_dict` work before the first item.",
+        )
+
+
+def _states_after(loader: "StreamLoader", position: Position, bookmark: Bookmark | None, batches: int) -> list[int]:
+    with closing(StreamReader(loader, position, bookmark)) as reader:
+        for _ in range(batches):
             reader.read()
-        reader.close()
-        if holder is None or _fingerprint_of(holder.state_dict()) == _fingerprint_of(end.state):
-            return
-    if holder is not None and end.state is not None:
-        loader.load_state(holder, end)
-        if not end.finished and loader.keeps_own_state:
-            iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
+        return _fingerprints(reader.state)
 
 
-def _fingerprint_of(state: object) -> int:
+def _state_now(loader: "StreamLoader") -> bytes | None:
+    with suppress(Exception):  # some streams have no state before they are read
+        return None if loader.state_holder is None else SavedState(loader.state_holder.state_dict()).dumps()
+    return None
+
+
+def _load_between_passes(loader: "StreamLoader", state: bytes | None) -> None:
+    if state is None or loader.state_holder is None:
+        return
+    try:
+        loader.load_state(loader.state_holder, PassEnd(state))
+    except Exception as error:
+        if loader.keeps_own_state:  # which Lightning loads too, as it does not a dataset's
+            raise
+        if _fingerprint_of(state) != _fingerprint_of(_state_now(loader)):
+            loader.context.warn(
+                "changed",
+                f"The stream in {loader.name} does not take its own state back ({error!r}), so it may repeat or miss"
+                " samples. Let `load_state_dict` accept what `state_dict` returns.",
+            )
+    for splitter in loader.splitters:
+        splitter.loaded = None  # the next pass has its own count and seed
+
+
+def _fingerprints(state: StreamState) -> list[int]:
+    return [_fingerprint_of(worker.saved) for worker in state.workers]
+
+
+def _fingerprint_of(saved: bytes | None) -> int:
     """Without what `shard` adds to a stream's state."""
-    state = SavedState.loads(state).state if isinstance(state, bytes) else state
+    state = saved and SavedState.loads(saved).state
     return fingerprint(state["source"] if isinstance(state, dict) and {"source", "by_rank"} <= set(state) else state)
 
 

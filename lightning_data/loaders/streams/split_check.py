@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.streams import webdataset
+from lightning_data.loaders.streams import hugging_face, webdataset
 from lightning_data.loaders.streams.item_notes import Sighting, compare
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.fingerprint import fingerprint
@@ -35,6 +35,9 @@ class SplitCheck:
 
     def archives(self) -> None:
         """A collective. A library's split is right only if every reader splits the same list."""
+        for splitter in self._splitters if self._context.ranks.size > 1 else ():
+            for inner in filter(hugging_face.is_stream, datasets_in(splitter.source)[:-1]):
+                hugging_face.agree_on_order(inner, self._context)
         streams = datasets_in(*(splitter.stream() for splitter in self._splitters))
         pipelines = list(filter(webdataset.is_pipeline, streams))
         if not self._splitters or self._context.replicas * max(self._workers, 1) == 1:

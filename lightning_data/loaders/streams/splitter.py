@@ -32,7 +32,7 @@ class Splitter:
         self._native: Any = None
         self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
         self._latest: Striding | None = None
-        self._loaded: dict[str, Any] | None = None
+        self.loaded: dict[str, Any] | None = None  # the state from which the next iteration goes on
 
     def bind(self, place: Place) -> None:
         if self._board is None:
@@ -126,7 +126,7 @@ class Splitter:
                 self.set_epoch(int(board[_EPOCH]))
         worker, workers = (info.id, info.num_workers) if info and not self.split_by_init else (0, 1)
         stream, seed = self.stream(), self.pass_seed()
-        loaded, self._loaded = self._loaded, None
+        loaded, self.loaded = self.loaded, None
         if self._native is not None or (board is None and place.replicas * workers == 1):
             return iter(stream)
         striding = self._latest = Striding(IsolatedRng(seed), place, worker, workers, self.split_by_init)
@@ -159,11 +159,11 @@ class Splitter:
         latest = self._latest or Striding(IsolatedRng(0), Place())
         random = latest.scope.state and list(latest.scope.state)
         own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._where() == self.place}
-        return self._loaded or {"source": self.stream().state_dict(), **own}
+        return self.loaded or {"source": self.stream().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.stream().load_state_dict(state["source"])
-        self._loaded = state
+        self.loaded = state
 
     def __getstate__(self) -> dict[str, Any]:
         unbound = self.place is None and is_initialized()  # a spawned worker cannot ask for its rank

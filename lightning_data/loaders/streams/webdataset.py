@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import islice, takewhile
 from typing import Any
 
@@ -39,6 +40,10 @@ def split(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any
     names, twin = [getattr(stage, "__name__", "") for stage in stream.pipeline], shallow_copy(stream)
     stages = twin.pipeline = [copy.copy(stage) if _counts_runs(stage) else stage for stage in stream.pipeline]
     if "split_by_worker" not in names:
+        listing = [stages[0], *takewhile(lambda stage: _is_shuffle(stage) or _splits(stage), stages[1:])]
+        if hasattr(stages[0], "urls") and any(map(_is_unseeded, listing)):  # readers could not take turns at its items
+            stages.insert(len(listing), import_module("webdataset").split_by_worker)
+            return split(twin, rank, replicas, seed)
         stages[0] = split(stages[0], rank, replicas, seed)
         return None if stages[0] is None else twin
     last_split = max(at for at, stage in enumerate(stages) if _splits(stage))
@@ -49,7 +54,7 @@ def split(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any
     by_worker = names.index("split_by_worker")
     if own := [at for at, name in enumerate(names) if name in _NODE_SPLITS]:
         stages[own[0]] = by_rank
-    elif by_worker == 1 or (unseeded and all(map(_is_shuffle, stream.pipeline[1:by_worker]))):
+    elif all(map(_is_shuffle, stream.pipeline[1:by_worker])):
         stages.insert(by_worker, by_rank)
     else:  # a stage that we do not know may split already
         return None
