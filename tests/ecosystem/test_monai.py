@@ -23,20 +23,14 @@ def echoing():
     return threaded(Echoing, repeats=2)
 
 
-class Reseeding(Dataset):
-    def __getitem__(self, index):
-        self.transform.set_random_state(int(torch.randint(2**31, ())))
-        return super().__getitem__(index)
-
-
 def shifts():
     return {tuple(round(i % 1, 3) for i in batch) for batch in kit.batches()}
 
 
-def augmented(dataset, kind, workers):
+def augmented(kind, workers):
     """MONAI's transforms draw from generators of their own."""
     shift = Compose([RandShiftIntensityd("id", (0.1, 0.9), prob=1.0)])
-    data = dataset([{"id": torch.tensor([float(i)])} for i in range(N)], shift)
+    data = Dataset([{"id": torch.tensor([float(i)])} for i in range(N)], shift)
     return kind(data, batch_size=BATCH, shuffle=True, num_workers=workers)
 
 
@@ -83,12 +77,8 @@ def test_repeats_that_len_counts_evaluate():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_random_transforms_train(workers):
-    promises.assert_trains(partial(augmented, Dataset, ThreadDataLoader, workers), model=ImageModel, padding=1)
-    assert len(shifts()) >= len(kit.batches()) // (1 if workers else 2)
-
-
-@pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (DataLoader, 2), (ThreadDataLoader, 2)])
-def test_random_transforms_seeded_from_torch_differ_by_rank_and_resume(kind, workers):
-    promises.assert_trains_and_resumes(partial(augmented, Reseeding, kind, workers), ImageModel, padding=1)
+@pytest.mark.parametrize("kind", [DataLoader, ThreadDataLoader])
+def test_random_transforms_differ_by_worker_rank_and_epoch_and_resume(kind, workers):
+    promises.assert_trains_and_resumes(partial(augmented, kind, workers), ImageModel, padding=1)
     assert len(shifts()) == len(kit.batches())
+    assert not kit.warned("train_dataloader ")

@@ -72,3 +72,26 @@ def test_a_stream_resumes_without_reading_its_beginning_again():
     promises.fit(stream, "resumed", "ckpt/3.ckpt", max_epochs=1)
     passed = 2 * BATCH * promises.RANKS  # the third step's batch is read again, to check the state
     assert min(read["item"] for read in kit.notes("reads")) == passed
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+def test_a_shuffle_buffer_that_the_state_leaves_out_is_not_lost(workers):
+    def build():
+        source = Dataset.from_dict({"id": range(N)}).to_iterable_dataset(4).shuffle(seed=1, buffer_size=8)
+        return StatefulDataLoader(shard(source), BATCH, **workers)
+
+    promises.assert_trains_and_resumes(build)
+    assert not kit.warned("train_dataloader ")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchdata_itself_finds_the_state_behind_shard(workers):
+    first, second = stream(num_workers=workers), stream(num_workers=workers)
+    batches = iter(first)
+    for _ in range(6):
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    rest = [batch["id"].tolist() for batch in batches]
+    os.remove("reads.jsonl")
+    assert [batch["id"].tolist() for batch in second] == rest
+    assert min(read["item"] for read in kit.notes("reads")) >= 5 * BATCH

@@ -1,3 +1,4 @@
+import random
 from functools import partial
 
 import pytest
@@ -12,10 +13,10 @@ from tests.ecosystem.promises import BATCH, N
 SHARDS = 4
 
 
-def write(shards):
+def write(shards, n=N):
     for number in range(shards):
         with wds.TarWriter(f"{shards}-{number}.tar") as archive:
-            for i in range(number, N, shards):
+            for i in range(number, n, shards):
                 archive.write({"__key__": str(i), "cls": i})
 
 
@@ -110,3 +111,46 @@ def test_fewer_archives_than_ranks_are_refused():
     write(1)
     with kit.raises(ValueError, "fewer shards than workers"):
         promises.fit(partial(plain, shards=1))
+
+
+def staged(*stages, archives="4-{0..3}.tar", seed=None):
+    return wds.DataPipeline(wds.SimpleShardList(archives, seed=seed), *stages, wds.tarfile_to_samples(), wds.map(row))
+
+
+def halves():
+    stages = wds.shuffle(4), wds.split_by_node, wds.split_by_worker
+    return [staged(*stages, archives=archives) for archives in ("8-{0..3}.tar", "8-{4..7}.tar")]
+
+
+UNSEEDED = {
+    "before both splits": lambda: staged(wds.shuffle(4), wds.split_by_node, wds.split_by_worker),
+    "before the split by worker": lambda: staged(wds.shuffle(4), wds.split_by_worker),
+    "before the split by node": lambda: staged(wds.shuffle(4), wds.split_by_node),
+    "without a split": lambda: staged(wds.shuffle(4)),
+    "by the clock": lambda: staged(wds.split_by_worker, seed=True),
+    "in RandomMix": lambda: wds.RandomMix(halves(), longest=True),
+    "in RoundRobin": lambda: wds.RoundRobin(halves(), longest=True),
+}
+
+
+@pytest.mark.parametrize("make", UNSEEDED.values(), ids=UNSEEDED)
+def test_archives_shuffled_without_a_seed_come_once_and_resume(make):
+    def build():
+        return DataLoader(shard(make()), 3, num_workers=2)
+
+    write(4, 48)
+    write(8, 48)
+    promises.fit(build, max_epochs=2, callbacks=[kit.save_every(11)])
+    for epoch in range(2):
+        kit.assert_once(promises.samples(epoch=epoch), range(48))
+    promises.fit(build, "resumed", "ckpt/11.ckpt", max_epochs=2)
+    assert kit.batches("resumed", rank=1) == kit.batches(rank=1)[11:]
+    assert not kit.warned("train_dataloader ")
+
+
+def test_an_order_that_readers_cannot_agree_on_is_refused():
+    def scramble(archives):
+        return iter(sorted(archives, key=lambda _: random.random()))
+
+    with kit.raises(RuntimeError, "another order of archives.*detshuffle"):
+        promises.fit(lambda: DataLoader(shard(staged(scramble, wds.split_by_node, wds.split_by_worker)), BATCH))
