@@ -1,10 +1,13 @@
+import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets, interleave_datasets, load_dataset
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_data import shard
 from tests import kit
@@ -82,3 +85,57 @@ def test_a_stream_that_nothing_splits_is_reported():
     row = promises.fit(partial(stream, 4, wrap=lambda source: source), max_epochs=1)
     assert row["repeated"] == N
     assert kit.warned("lightning_data.shard(dataset)")
+
+
+@pytest.fixture
+def json_files(own_folder_and_environment):
+    for number in range(24):
+        Path(f"{number}.json").write_text("\n".join(json.dumps({"id": 2 * number + i}) for i in range(2)))
+
+
+def files(*bounds):
+    names = [f"{number}.json" for number in range(*bounds)]
+    return load_dataset("json", data_files=names, split="train", streaming=True, cache_dir="cache")
+
+
+def unseeded(*bounds):
+    return files(*bounds).shuffle(buffer_size=4)
+
+
+UNSEEDED = {
+    "files": partial(unseeded, 24),
+    "a table": lambda: table(48).to_iterable_dataset(4).shuffle(buffer_size=4),
+    "twice": lambda: unseeded(24).map(lambda row: row).shuffle(buffer_size=3),
+    "interleaved": lambda: interleave_datasets(
+        [unseeded(12), unseeded(12, 24)], stopping_strategy="all_exhausted_without_replacement"
+    ),
+    "in a chain": lambda: ChainDataset([unseeded(12), unseeded(12, 24)]),
+}
+
+
+@pytest.mark.parametrize("make", UNSEEDED.values(), ids=UNSEEDED)
+def test_a_stream_shuffled_without_a_seed_gives_each_row_once(make, json_files):
+    promises.fit(lambda: DataLoader(shard(make()), 2, num_workers=2), max_epochs=2)
+    for epoch in range(2):
+        kit.assert_once(promises.samples(epoch=epoch), range(48))
+    assert not kit.warned("train_dataloader ")
+
+
+def test_files_that_cannot_be_brought_into_one_order_are_refused(json_files):
+    with kit.raises(RuntimeError, r"shuffled differently on each rank.*shuffle\(seed=...\)"):
+        promises.fit(lambda: DataLoader(shard(concatenate_datasets([files(12), files(12, 24)]).shuffle()), 2))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("seed", [1, None])
+def test_shuffled_files_resume_exactly_with_a_seed_and_warn_without(kind, seed, json_files):
+    """With workers and this many files, the library fails to load its own state."""
+
+    def build():
+        return kind(shard(files(24).shuffle(seed, buffer_size=4)), 2, num_workers=2)
+
+    promises.fit(build, max_epochs=2, callbacks=[kit.save_every(15)])
+    promises.fit(build, "resumed", "ckpt/15.ckpt", max_epochs=2)
+    assert len(kit.batches("resumed", rank=1)) == 9
+    assert (kit.batches("resumed", rank=1) == kit.batches(rank=1)[15:]) == bool(seed)
+    assert bool(kit.warned("Seed its shuffling")) == (not seed)

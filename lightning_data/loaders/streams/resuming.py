@@ -59,21 +59,25 @@ def _nearest(loader: "StreamLoader", target: Position) -> Reached:
     if target.moved:
         reader.position = batch.position._replace(batches=target.batches + 1, head=target.head)
         return reader, batch._replace(position=reader.position)
-    way = "goes on from its `state_dict`, which" if bookmark else f"skips {target.batches} batches, which"
+    way = f"skips {target.batches} batches"
+    if bookmark is not None:
+        reader.close()
+        loader.stop_workers()
+        if (reached := _from_bookmark(loader, target, bookmark, checked=False)) is not None:
+            way = "goes on from its `state_dict`"
+        else:
+            loader.stop_workers()
+            _load_between_passes(loader, untouched)
+        reader, batch = reached or _from_start(loader, target)
+        reader.after_pass = unload
     loader.context.warn(
         "changed",
         f"On rank {loader.context.ranks.rank}, {loader.name} does not begin with the batch that it began with before"
-        f" the checkpoint. It {way} may repeat or miss samples. Seed its shuffling and augmentation, or give it a"
-        " `state_dict` that holds its whole position.",
+        f" the checkpoint. It {way}, which may repeat or miss samples. Seed its shuffling and augmentation, or give it"
+        " a `state_dict` that holds its whole position.",
         everywhere=True,
     )
-    if bookmark is None:
-        return reader, batch
-    reader.close()
-    loader.stop_workers()
-    reached = _from_bookmark(loader, target, bookmark._replace(digests=())) or _from_start(loader, target)
-    reached[0].after_pass = unload
-    return reached
+    return reader, batch
 
 
 def _begins_alike(now: Position, then: Position) -> bool:
@@ -82,8 +86,10 @@ def _begins_alike(now: Position, then: Position) -> bool:
     return now.head == then.head
 
 
-def _from_bookmark(loader: "StreamLoader", target: Position, bookmark: Bookmark) -> Reached | None:
-    """None if the state does not give the batches that followed it."""
+def _from_bookmark(
+    loader: "StreamLoader", target: Position, bookmark: Bookmark, checked: bool = True
+) -> Reached | None:
+    """None if the state fails in any worker or, if ``checked``, does not give the batches that followed it."""
     generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target, bookmark)
     try:
@@ -93,7 +99,7 @@ def _from_bookmark(loader: "StreamLoader", target: Position, bookmark: Bookmark)
             raise
         batches = []  # a state that fails gives no batch; an error of the stream's own comes again without it
     digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
-    if batches and bookmark.digests in ((), digests):
+    if batches and (not checked or bookmark.digests in ((), digests)):
         return reader, batches[-1]
     reader.close()
     return None
