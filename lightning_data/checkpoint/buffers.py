@@ -3,7 +3,9 @@
 Weights change only when the optimizer steps. Buffers, such as BatchNorm's statistics, change in every forward pass.
 """
 
+import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from lightning_data.objects.fingerprint import tensor_bytes
 from lightning_data.objects.text import tensor_from_text, to_text
 
 _LIMIT = 2**16  # elements; larger buffers are mostly constants, and a copy for each step would be dear
+
+_FEW, _LIGHT = 256, 2**20  # buffers, and elements in all, that are copied for each step without a look
 
 Place = tuple[str, dict[str, Any], str]  # the full name, and where the module holds the buffer
 
@@ -39,14 +43,75 @@ class KeptBuffers:
             for group in groups.values()
         ]
 
+    def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        now = _small(self._places)
+        for names, sizes, copy in self._copies:
+            for name, earlier in zip(names, copy.split(sizes), strict=True):
+                if name in now and _fits(now[name], earlier):
+                    yield name, now[name], earlier
+
     def changed(self) -> dict[str, str]:
         """The earlier bytes of those that have changed since, as text."""
-        now, changed = _small(self._places), {}
-        for names, sizes, copy in self._copies:
-            for name, earlier in zip(names, copy.cpu().split(sizes), strict=True):
-                if name in now and _fits(now[name], earlier) and tensor_bytes(now[name]) != tensor_bytes(earlier):
-                    changed[name] = to_text(tensor_bytes(earlier))
-        return changed
+        pairs = ((name, tensor_bytes(now), tensor_bytes(earlier)) for name, now, earlier in self._pairs())
+        return {name: to_text(earlier) for name, now, earlier in pairs if now != earlier}
+
+    def differences(self) -> dict[str, torch.Tensor | bool]:
+        """Whether each has changed, without waiting for a GPU."""
+        return {
+            name: not torch.equal(now.reshape(-1), earlier) if earlier.is_cpu else now.reshape(-1).ne(earlier).any()
+            for name, now, earlier in self._pairs()
+            if now.device == earlier.device
+        }
+
+
+class BufferWatch:
+    """Chooses what is copied for each step. Of many buffers, it is those that an epoch's first step has changed."""
+
+    def __init__(self) -> None:
+        self._all: list[Place] = []
+        self._moving: set[str] | None = None  # None until a step's differences have been read
+        self._copied: list[Place] = []
+        self._many = False
+        self._first: tuple[int, KeptBuffers] | None = None  # all of them before the epoch's first step, and its number
+        self._unread: dict[str, torch.Tensor | bool] | None = None
+        self._compared = False
+
+    def epoch_started(self, module: torch.nn.Module) -> None:
+        self._all, self._first, self._compared = find_buffers(module), None, False
+        small = _small(self._all).values()
+        self._many = len(small) > _FEW or sum(each.numel() for each in small) > _LIGHT
+        self._read_differences()
+
+    def _read_differences(self) -> None:
+        if self._unread is not None:
+            self._moving = {*(self._moving or ()), *(name for name, differs in self._unread.items() if differs)}
+        moving, self._unread = self._moving if self._many else None, None
+        self._copied = [place for place in self._all if moving is None or place[0] in moving]
+
+    def keep(self, step: int) -> KeptBuffers | None:
+        if self._many and not self._compared:
+            number, first = self._first = self._first or (step, KeptBuffers(self._all))
+            if step == number:
+                return first
+            self._compared, self._unread = True, first.differences()
+            if all(type(each) is bool for each in self._unread.values()):  # or reading them waits until the next epoch
+                self._read_differences()
+        return KeptBuffers(self._copied) if self._copied else None
+
+    def changed(self, kept: KeptBuffers | None) -> dict[str, str]:
+        """For a checkpoint from which batches will run again."""
+        copied = {place[0] for place in self._copied}
+        later = self._first[1].differences() if self._first is not None and self._first[1] is not kept else {}
+        if missed := {name: True for name, differs in later.items() if name not in copied and differs}:
+            self._unread = {**(self._unread or {}), **missed}
+            self._read_differences()
+            warnings.warn(
+                f"The buffers {sorted(missed)[:8]} change in some steps only, and this checkpoint is saved inside a"
+                " step or an accumulation window. A resume from it may count those batches twice in them. Later"
+                " checkpoints of this run will be exact, as is any that is saved after an optimizer step.",
+                stacklevel=1,
+            )
+        return {} if kept is None else kept.changed()
 
 
 def restore_buffers(module: torch.nn.Module, stored: dict[str, str]) -> None:

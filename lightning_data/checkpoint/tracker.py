@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torchmetrics import Metric
 
-from lightning_data.checkpoint.buffers import KeptBuffers, Place, find_buffers
+from lightning_data.checkpoint.buffers import BufferWatch, KeptBuffers
 from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.metric_states import MetricCopy, TrainingMetrics
 from lightning_data.checkpoint.random_state import RandomState
@@ -56,7 +56,8 @@ class ResumePoint(NamedTuple):
     finished: bool = False  # the epoch's data is used up, and `positions` are where the next passes start
     sums: Sequence[LoggedSum] = ()  # of what has been logged for the epoch's end
     metrics: Mapping[str, MetricCopy] = {}
-    buffers: KeptBuffers | None = None  # where batches may have run since
+    rewinds: bool = False  # batches may have run since
+    buffers: KeptBuffers | None = None
     generators: GeneratorStates | None = None  # where they may have moved since
 
 
@@ -73,7 +74,7 @@ class Tracker:
         self.build_random: RandomState | None = None  # before the training loaders were built, if that drew
         self.epoch_start: ResumePoint | None = None  # before `set_epoch` and `on_train_epoch_start`
         self.epoch_drew = False
-        self._buffers: list[Place] = []
+        self.buffers = BufferWatch()
         self._empty: set[str] = set()
         self._positions: Sequence[Position] = ()
         self._finished = False
@@ -109,7 +110,8 @@ class Tracker:
 
     def epoch_started(self) -> None:
         self.epoch_drew = self.epoch_start is not None and not self.epoch_start.random.same_as(self.random())
-        self._buffers, self._empty = find_buffers(self._loop.module), empty_attributes(self._loop.epoch_end_owners())
+        self._empty = empty_attributes(self._loop.epoch_end_owners())
+        self.buffers.epoch_started(self._loop.module)
         self.metrics.watch(self._loop.metrics())
 
     def data_opened(self, positions: Sequence[Position], finished: bool) -> None:
@@ -203,9 +205,8 @@ class Tracker:
         return ResumePoint(phase, counters, self.random(), self._positions, self._finished, sums, metrics)
 
     def _open_window(self) -> None:
-        self._window = self._point(ResumePhase.BATCH)
-        if self._buffers:
-            self._window = self._window._replace(buffers=KeptBuffers(self._buffers))
+        point = self._point(ResumePhase.BATCH)
+        self._window = point._replace(rewinds=True, buffers=self.buffers.keep(point.counters.total_batches))
 
     def _holds_gradients(self) -> bool:
         """Whether a module that optimizes by hand has run batches since its last optimizer step."""

@@ -4,10 +4,11 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
+from lightning_data.loaders.indexed.digests import subset_digest
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
@@ -68,16 +69,14 @@ def same_kinds(loader: object, indexable: bool, context: Context) -> bool:
     return len(set(kinds)) == 1
 
 
-def subset_digest(parts: list[Any]) -> int | None:
-    subsets = [part for part in parts if isinstance(part, Subset)]
-    return fingerprint([np.asarray(subset.indices) for subset in subsets]) if subsets else None
-
-
-def check_same_dataset(dataset: object, subsets: int | None, context: Context) -> None:
+def check_same_dataset(dataset: object, context: Context) -> None:
     """A collective."""
+    parts = datasets_in(dataset)
     # Hugging Face has no public digest. Its own also differs by chance, so then a few stored rows decide.
-    tables = [part for part in datasets_in(dataset) if hasattr(part, "_fingerprint") and hasattr(part, "with_format")]
-    facts = context.ranks.gather((length_of(dataset), subsets, [table._fingerprint for table in tables]))
+    tables = [part for part in parts if hasattr(part, "_fingerprint") and hasattr(part, "with_format")]
+    facts = context.ranks.gather(
+        (length_of(dataset), subset_digest(parts, sampled=False), [table._fingerprint for table in tables])
+    )
     lengths, digests, marks = zip(*facts, strict=True)
     if (rank := _first_unlike(lengths)) is not None:
         found = f"rank 0 has {lengths[0]} samples and rank {rank} has {lengths[rank]}"

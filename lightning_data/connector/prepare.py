@@ -8,16 +8,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, same_kinds, subset_digest
+from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, same_kinds
 from lightning_data.loaders.choosing_seeds import choose_seeds
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.loaders.indexed.digests import digests_of
 from lightning_data.loaders.indexed.index_source import index_source
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy, IndexPasses
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.indexed.rank_order import RankOrder
-from lightning_data.loaders.integers import dataset_integers, integers_in
+from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import Passes, RankCopy, has_own_iterator, held_iterators, original_of
 from lightning_data.loaders.seeds import LoaderSeeds
@@ -29,6 +30,7 @@ from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import Place
 from lightning_data.objects.parts import (
     datasets_in,
+    epoch_listeners_in,
     has_own_iter,
     has_state,
     holds_iterator,
@@ -83,30 +85,28 @@ def _unwrap(loader: Any) -> tuple[Any, float | None]:
 
 
 def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier) -> PreparedLoader:
-    order, parts = RankOrder(index_source(loader), loader.dataset, loader.sampler, context), datasets_in(loader.dataset)
-    integers, subsets = integers_in(samplers_in(order.sampler)), subset_digest(parts)
-    seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, subsets, context)
+    order = RankOrder(index_source(loader), loader.dataset, loader.sampler, context)
+    integers = integers_in(samplers_in(order.sampler))
+    seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, context)
     listeners = EpochListeners(context.epoch_calls)
-    listeners.watch(parts)
+    listeners.watch(epoch_listeners_in(loader.dataset))
     config = _worker_config(loader, context, endless=order.source.repeater is not None)
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
     if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
-    return IndexedLoader(**common, integers=integers, subsets=subsets, dataset_integers=dataset_integers(parts))
+    return IndexedLoader(**common, integers=integers, **digests_of(loader.dataset, seeds))
 
 
-def _split_order(
-    order: RankOrder, seeds: LoaderSeeds, dataset: object, subsets: int | None, context: Context
-) -> LoaderSeeds:
+def _split_order(order: RankOrder, seeds: LoaderSeeds, dataset: object, context: Context) -> LoaderSeeds:
     """Deals it out if it is the same on all ranks. Returns the seeds that go with the outcome."""
     order.use_seeds(seeds.read())
     own = order.distributed_sampler is not None
     if context.replicas == 1 or own or not context.split:
         context.stats.split = Split.ALONE if context.replicas == 1 else Split.OWN if own else Split.OFF
         return seeds
-    check_same_dataset(dataset, subsets, context)
+    check_same_dataset(dataset, context)
     if len(set(context.ranks.gather(order.entries() if order.is_computed else order.prefix()))) == 1:
         order.deal_to(context.rank, context.replicas)
         context.stats.split = Split.BATCHES if order.layout.divisible else Split.SAMPLES

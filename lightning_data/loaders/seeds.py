@@ -73,9 +73,8 @@ class LoaderSeeds:
 
     def after(self, epoch: EpochSeeds) -> EpochSeeds:
         """What this rank expects `read` to give next, if no generators are held."""
-        if self.generator is None or not epoch.drawn:
-            return epoch
-        return replace(epoch, seed=generators.next_seed(self.generator))
+        generator = self.current_generator if epoch.drawn else None
+        return epoch if generator is None else replace(epoch, seed=generators.next_seed(generator))
 
     def move_on(self) -> None:
         """The next epoch gets new draws, and code that shares a generator does not repeat this epoch's."""

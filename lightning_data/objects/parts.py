@@ -89,18 +89,28 @@ def samplers_in(*roots: object) -> list[Any]:
     return _nested(roots, is_sampler)
 
 
-def datasets_in(*roots: object) -> list[Any]:
-    """The datasets and those nested in them, inner ones first."""
-    return _nested(roots, is_dataset)
+def datasets_in(*roots: object, sampled: bool = False) -> list[Any]:
+    """The datasets and those nested in them, inner ones first. If ``sampled``, only some of very many."""
+    return _nested(roots, is_dataset, sampled)
 
 
-def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool]) -> list[Any]:
+def is_epoch_listener(value: object) -> bool:
+    return is_dataset(value) and hasattr(value, "set_epoch")
+
+
+def epoch_listeners_in(root: object) -> list[Any]:
+    """The datasets that have ``set_epoch``, without a step for each of very many that have none."""
+    inner = find(root, is_epoch_listener, lambda value: value is root or is_dataset(value), depth=31).values()
+    return [*inner, *[root] * (not is_dataset(root) and hasattr(root, "set_epoch"))]
+
+
+def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool], sampled: bool = False) -> list[Any]:
     given = {id(root) for root in roots if root is not None}
 
     def is_part(value: object) -> bool:
         return id(value) in given or belongs(value)
 
-    return list(find(roots, is_part, is_part, depth=32).values())
+    return list(find(roots, is_part, is_part, 32, sampled).values())
 
 
 @cache

@@ -1,21 +1,28 @@
 """The one search through users' objects. It runs none of their code, and its cost does not grow with their data."""
 
+import gc
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import islice
+from itertools import compress, islice, repeat
+from operator import is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes, range, torch.Tensor, torch.nn.Parameter, np.ndarray))
 _COLLECTIONS = (list, tuple, dict, deque)
 _SHORT, _SAMPLE = 32, 4  # a longer collection is read on only if something is found in its first few members
+_MANY_PARTS, _PARTS_SAMPLE = 2000, 32  # the same for datasets and transforms, which are sampled throughout
 _PATIENCE = 20_000  # objects in a row without a find, after which no more collections are opened
+_MOST_ATTRIBUTES = 4_000_000
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+
+_barren: deque[int] = deque(maxlen=64)  # searches of very many parts that found nothing; a sample is enough next time
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -66,20 +73,23 @@ def _closure(function: FunctionType) -> Iterable[tuple[str, Any]]:
             continue
 
 
-def find(root: object, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], depth: int = 16) -> dict[str, Any]:
+def find(
+    root: object, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], depth: int = 16, sampled: bool = False
+) -> dict[str, Any]:
     """The ``wanted`` objects in ``root`` by their paths, each once, and inner ones first.
 
     The search goes through lists, tuples and dicts, and through the other objects that ``enter`` allows. Steps from a
-    ``torch.nn.Module`` to its submodules do not count towards ``depth``.
+    ``torch.nn.Module`` to its submodules do not count towards ``depth``. If ``sampled``, only some of very many
+    datasets in a list are looked at.
     """
-    search = _Search(wanted, enter)
+    search = _Search(wanted, enter, sampled)
     search.visit("", root, depth)
     return search.found
 
 
 class _Search:
-    def __init__(self, wanted: Callable[[Any], bool], enter: Callable[[Any], bool]) -> None:
-        self._wanted, self._enter = wanted, enter
+    def __init__(self, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], sampled: bool) -> None:
+        self._wanted, self._enter, self._sampled = wanted, enter, sampled
         self.found: dict[str, Any] = {}
         self._seen: set[int] = set()
         self._fruitless = 0
@@ -105,11 +115,46 @@ class _Search:
     def _visit_collection(self, path: str, collection: Any, depth: int) -> None:
         held, before = iter(members(collection)), len(self.found)
         sample = list(islice(held, _SAMPLE if len(collection) > _SHORT else None))
+        if len(sample) < len(collection) and (isinstance(sample[0][1], Dataset) or callable(sample[0][1])):
+            return self._visit_parts(path, collection, depth)
         self._visit_members(path, sample, depth)
         if len(self.found) > before or any(self._wanted(member) for _, member in sample):
-            self._visit_members(path, list(held), depth)
+            self._visit_members(path, held, depth)
 
-    def _visit_members(self, path: str, held: list[tuple[Any, Any]], depth: int) -> None:
+    def _visit_parts(self, path: str, collection: Any, depth: int) -> None:
+        if len(collection) > _MANY_PARTS:
+            parts = list(collection.values() if isinstance(collection, dict) else collection)
+            sample = list(enumerate(parts[:: len(parts) // _PARTS_SAMPLE]))
+            if self._sampled:
+                return self._visit_members(path, sample, depth)
+            trial = _Search(self._wanted, self._enter, sampled=True)
+            trial._seen = set(self._seen)
+            trial._visit_members(path, sample, depth)
+            key = hash((getattr(self._wanted, "__code__", None), *map(id, parts)))
+            if not trial.found and (key in _barren or not self._has_wanted_kind(parts, depth)):
+                return _barren.append(key)
+        self._visit_members(path, members(collection), depth)
+
+    def _has_wanted_kind(self, level: list[Any], depth: int) -> bool:
+        """Asks one object of each type among these, their members, and so on. No Python code runs for the others."""
+        for number in range(depth):
+            types, inner = list(map(type, level)), list[Any]()
+            for kind in set(types) - _ATOMS:
+                one = level[types.index(kind)]
+                if self._wanted(one):
+                    return True
+                is_collection = isinstance(one, _COLLECTIONS)
+                if is_collection or (not isinstance(one, type | ModuleType | FunctionType) and self._enter(one)):
+                    alike = list(compress(level, map(is_, types, repeat(kind))))
+                    if is_collection:
+                        alike = list(compress(alike, map(_SHORT.__ge__, map(len, alike))))
+                    elif number:  # parts often share one, which may lead back to them
+                        alike = list(dict(zip(map(id, alike), alike, strict=True)).values())
+                    inner += gc.get_referents(*alike)  # unlike `vars`, it makes no dict for each
+            level = inner if len(inner) < _MOST_ATTRIBUTES else []
+        return False
+
+    def _visit_members(self, path: str, held: Iterable[tuple[Any, Any]], depth: int) -> None:
         for number, (key, member) in enumerate(held):
             if type(member) not in _ATOMS:  # paths are compared between processes, so they hold no addresses
                 self.visit(

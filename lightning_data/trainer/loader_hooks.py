@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lightning_data.connector.sources import EarlyBuilds, Passed, is_factory
 from lightning_data.loaders.context import Stage
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.objects.parts import is_dataset, is_torch_loader
+from lightning_data.objects.parts import is_dataset, is_epoch_listener, is_torch_loader
 from lightning_data.objects.walk import find
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.combined_loader import is_combined
@@ -50,7 +50,7 @@ class LoaderHooks:
                 or is_dataset(value)
             )
 
-        adapter.run.epoch_calls.watch_early(find(roots, is_dataset, enter).values())
+        adapter.run.epoch_calls.watch_early(find(roots, is_epoch_listener, enter).values())
 
     @contextmanager
     def building_in_configure_optimizers(self, resuming: bool) -> Iterator[None]:

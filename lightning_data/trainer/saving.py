@@ -54,7 +54,7 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         interrupted_by=cause,
         seeds={stage: each.shared for stage, each in seeds.items()},
         seeds_version=seeds["train"].version,
-        buffers=point.buffers.changed() if point.buffers else {},
+        buffers=tracker.buffers.changed(point.buffers) if point.rewinds else {},
         ranks=list(records),
     )
     return envelope.seal(record)

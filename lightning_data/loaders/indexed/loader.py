@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_data.loaders.batch import BatchIterator
+from lightning_data.loaders.indexed.digests import digests_of
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.iterator import IndexedIterator
 from lightning_data.loaders.indexed.orders import is_torchs
@@ -18,7 +19,8 @@ from lightning_data.loaders.indexed.subclass_iterator import SubclassIterator
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.reading import progress_bar
-from lightning_data.objects.parts import datasets_in, generators_in, has_own_iter, length_of, samplers_in
+from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.objects.parts import epoch_listeners_in, generators_in, has_own_iter, length_of, samplers_in
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
@@ -58,6 +60,11 @@ class IndexedLoader(PreparedLoader):
         parts = () if self.order.is_computed else samplers_in(self.order.sampler)
         return any(isinstance(part, Iterator) or not (is_torchs(part) or isinstance(part, plain)) for part in parts)
 
+    def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
+        return replace(
+            self, seeds=seeds, **({} if type(seeds) is type(self.seeds) else digests_of(self.dataset, seeds))
+        )
+
     def length(self) -> int | None:
         """In steps of the order. The loader's own length also counts an opening step."""
         own = super().length()
@@ -68,7 +75,7 @@ class IndexedLoader(PreparedLoader):
         self.copy.passes.begin_epoch()
         self._set_order_epoch(epoch)
         if datasets:
-            self.listeners.watch(datasets_in(self.dataset))
+            self.listeners.watch(epoch_listeners_in(self.dataset))
             self.listeners.tell(epoch, mix(self.seeds.seed, "set_epoch", epoch))
 
     def _set_order_epoch(self, epoch: int) -> None:

@@ -1,8 +1,10 @@
 """The global order of one indexable loader, and this rank's share of it."""
 
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple
@@ -135,14 +137,18 @@ class RankOrder:
         """A digest of how the order begins, taken from a copy of the sampler."""
         if isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__"):
             self.sampler, twin = tee(self.sampler)
-            run = self._new_run(twin, 0)
-        else:
-            run = self._trial_run(self.epoch)
+            return self._prefix_of(self._new_run(twin, 0))
+        with suppress(ValueError, UserWarning), warnings.catch_warnings():  # it writes to its arrays, or torch might
+            warnings.simplefilter("error", UserWarning)
+            return self._prefix_of(self._trial_run(self.epoch, lean=True))
+        return self._prefix_of(self._trial_run(self.epoch))
+
+    def _prefix_of(self, run: SamplerRun) -> int:
         count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
         return fingerprint([run.length(), *islice(run.entries(count), count)])
 
-    def _trial_run(self, epoch: int) -> SamplerRun:
-        twin = trial_copy(self.sampler, self._dataset, self.seeds.held)
+    def _trial_run(self, epoch: int, lean: bool = False) -> SamplerRun:
+        twin = trial_copy(self.sampler, self._dataset, self.seeds.held, lean)
         run = self._new_run(twin, 0)
         self._tell(run, samplers_in(twin), epoch)
         return run
