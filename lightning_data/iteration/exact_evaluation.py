@@ -41,7 +41,7 @@ class ExactEvaluation:
     ) -> None:
         self._loaders, self._mode, self._limit, self._ranks, self._careful = loaders, mode, limit, ranks, careful
         self._communicates = False
-        self.guard = StepGuard(ranks, loaders[0].name)
+        self.guard = StepGuard(ranks, loaders[0].context)
         self.steps = 0  # that any rank has run
         self.replays = False  # this rank has replayed
 

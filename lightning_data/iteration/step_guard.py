@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from lightning_data.loaders.context import Context
 from lightning_data.objects.pickling import CopyingPickler
 from lightning_data.ranks.base import Ranks
 
@@ -36,8 +37,8 @@ class _Meeting(NamedTuple):
 
 
 class StepGuard:
-    def __init__(self, ranks: Ranks, name: str) -> None:
-        self._ranks, self._name = ranks, name
+    def __init__(self, ranks: Ranks, context: Context) -> None:
+        self._ranks, self._context = ranks, context
         self.seen = False  # a step has communicated on this rank
         self.uneven = False  # in a step whose batches may differ, where every collective is checked
         self._checking = False  # in other steps only the first is
@@ -118,7 +119,13 @@ class StepGuard:
     def _error(self, finding: str) -> UnevenEvaluationError:
         self._checking = False
         return UnevenEvaluationError(
-            f"While evaluating {self._name}, the ranks {finding}, which would hang. Each sample is evaluated once, so"
-            " ranks can have different batch sizes and numbers of steps. If this code needs equal ones, pass"
-            " `Trainer(data=DataOptions(exact_evaluation=False))`."
+            f"While evaluating {self._context.name}, the ranks {finding}, which would hang. Each sample is evaluated"
+            " once, so ranks can have different batch sizes and numbers of steps. If this code needs equal ones,"
+            f" {cure_for_uneven(self._context)}."
         )
+
+
+def cure_for_uneven(context: Context) -> str:
+    if context.stage == "predict":  # which never pads, as on stock Lightning
+        return "use `self.all_gather`, or pass `Trainer(data=DataOptions(gather_predictions=True))` and gather nothing"
+    return "pass `Trainer(data=DataOptions(exact_evaluation=False))`"

@@ -1,6 +1,7 @@
 """Calls ``set_epoch`` on users' objects, unless their own code does."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -95,7 +96,7 @@ class EpochCalls:
         def see(frame: FrameType, event: str, _: Any) -> None:
             if event == "call" and frame.f_code.co_name == "set_epoch" and frame.f_code.co_argcount > 1:
                 part, epoch = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
-                if is_dataset(part) and type(part).__weakrefoffset__:
+                if is_dataset(part) and type(part).__weakrefoffset__ and not _is_being_made(part, frame):
                     self.note(part, epoch)
 
         if sys.getprofile() is not None:  # there is room for one profiler only
@@ -109,6 +110,12 @@ class EpochCalls:
 
     def __reduce__(self) -> Any:
         return EpochCalls, ()
+
+
+def _is_being_made(part: object, frame: FrameType) -> bool:
+    """A constructor that sets a first epoch does not take over the later ones."""
+    callers = (each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "__init__")
+    return any(each.f_code.co_argcount and each.f_locals.get(each.f_code.co_varnames[0]) is part for each in callers)
 
 
 class EpochListeners:

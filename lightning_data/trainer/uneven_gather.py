@@ -8,13 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_data.iteration.step_guard import StepGuard, UnevenEvaluationError
+from lightning_data.iteration.step_guard import StepGuard, UnevenEvaluationError, cure_for_uneven
 from lightning_data.loaders.context import Context
 from lightning_data.objects.containers import children, rebuilt
 from lightning_data.objects.overrides import override_method
 from lightning_data.trainer.adapter import Adapter
-
-_CURE = "`Trainer(data=DataOptions(exact_evaluation=False))`"
 
 
 class _Padding:
@@ -82,7 +80,7 @@ def padding_gathers(adapter: Adapter, context: Context, guard: StepGuard | None 
             except (RuntimeError, ValueError, IndexError) as error:
                 error.add_note(
                     f"Each sample of {context.name} is evaluated once, so its batches and ranks are of unequal size. If"
-                    f" this code needs equal ones, pass {_CURE}."
+                    f" this code needs equal ones, {cure_for_uneven(context)}."
                 )
                 raise
 
@@ -101,7 +99,7 @@ def guarding_epoch_end(context: Context | None) -> Iterator[None]:
                 "zip",
                 f"`all_gather_object` gave lists of unequal length after {context.name}, because each sample is"
                 f" evaluated once. Joining them is exact. `zip` over the ranks' lists drops the last samples: for that,"
-                f" pass {_CURE}.",
+                f" {cure_for_uneven(context)}.",
             )
         return result
 

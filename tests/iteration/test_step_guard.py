@@ -311,3 +311,13 @@ def test_a_replayed_step_knows_that_it_is_the_last():
 
     trainer().test(Last(TALKS["compute"], ()), DataLoader(Ids(5)), verbose=False)
     assert_exact(range(5))
+
+
+def test_prediction_never_pads_so_its_error_names_another_cure():
+    class Gathers(Recorder):
+        def predict_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                dist.all_gather([torch.empty_like(batch) for _ in range(2)], batch)
+
+    with raises(UnevenEvaluationError, "gather_predictions=True"):
+        trainer().predict(Gathers(), DataLoader(Ids(11), 2))

@@ -321,3 +321,13 @@ def test_a_dataset_made_in_setup_keeps_an_epoch_set_in_the_loader_hook(sets, epo
 
     trainer(1, max_epochs=3).fit(Recorder(), Data())
     assert by_epoch() == epochs
+
+
+def test_a_constructors_own_set_epoch_leaves_later_epochs_to_the_trainer():
+    class Begins(Staged):
+        def __init__(self):
+            super().__init__(2)
+            self.set_epoch(0)
+
+    trainer(1, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(Recorder(), lambda: DataLoader(Begins()))
+    assert by_epoch() == [[0], [1], [2]]
