@@ -92,7 +92,7 @@ class StreamIterator(BatchIterator):
 
     def _end(self, reader: StreamReader) -> PassEnd:
         loader, position = self._loader, reader.position
-        bookmark = position.stream.bookmark if loader.keeps_stream_states else None
+        bookmark = resuming.last_bookmark(reader) if loader.keeps_stream_states else None
         holder = loader.state_holder if loader.keeps_own_state or reader.digest is not None else None
         return PassEnd(
             state=None if holder is None else SavedState(holder.state_dict()).dumps(),

@@ -38,6 +38,8 @@ class StreamReader:
         self.finished, self.asked, self.samples = False, 0, 0
         self.digest: int | None = None  # of the latest batch, if the stream has a state
         self.state = StreamState(())  # after that batch
+        self.first_state: StreamState | None = None  # after each worker's first batch of the pass
+        self.compares_workers = bookmark is None  # or they do not begin at the same item
         self.after_pass: Callable[[], None] | None = None
         self._whole = not has_begun(self.position)  # all samples of the pass come by here
         self._length = loader.length()
@@ -96,7 +98,7 @@ class StreamReader:
         if delivery.state is not None and any(worker.saved for worker in delivery.state.workers):
             position = position._replace(stream=position.stream._replace(bookmark=self._bookmark(done, delivery)))
         self.position = position._replace(batches=done)
-        if done <= 2:
+        if done <= 2 and self.compares_workers:
             self._loader.check.workers(done - 1, data)
         return Batch(data, samples, self.position, self.at_length())
 
@@ -119,6 +121,8 @@ class StreamReader:
     def _bookmark(self, done: int, delivery: Delivery) -> Bookmark | None:
         assert delivery.state is not None
         self.digest, self.state = fingerprint(delivery.batch, sampled=True), delivery.state
+        if self._whole and done == self._loader.workers:
+            self.first_state = self.state
         self._states.append(Bookmark(done, delivery.state))
         self._digests.append(self.digest)
         if len(self._states) != self._states.maxlen:

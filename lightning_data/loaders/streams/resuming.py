@@ -3,7 +3,7 @@
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import RESUME_CURE, Bookmark, PassEnd, Position
@@ -12,7 +12,7 @@ from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
-from lightning_data.workers.config import StreamState
+from lightning_data.workers.config import StreamState, WorkerState
 from lightning_data.workers.stream_states import SavedState
 
 if TYPE_CHECKING:
@@ -132,6 +132,21 @@ def catch_up(loader: "StreamLoader", position: Position) -> None:
         )
 
 
+def last_bookmark(reader: StreamReader) -> Bookmark | None:
+    """States that the pass has not moved, such as a count of epochs, are loaded without playing its end again."""
+    bookmark, first = reader.position.stream.bookmark, reader.first_state
+    if bookmark is None or first is None or _fingerprints(first) != _fingerprints(reader.state):
+        return bookmark
+    workers = (WorkerState(worker.saved and _as_ended(worker.saved)) for worker in reader.state.workers)
+    return bookmark._replace(state=StreamState(tuple(workers)))
+
+
+def _as_ended(data: bytes) -> bytes:
+    saved = SavedState.loads(data)
+    state = {**saved.state, "random": None} if _is_of_shard(saved.state) else saved.state  # so that it counts anew
+    return saved._replace(state=state, ended=True).dumps()
+
+
 def _has_state(end: PassEnd) -> bool:
     return bool(end.state or end.bookmark)
 
@@ -157,7 +172,8 @@ def _sticks(loader: "StreamLoader", position: Position, bookmark: Bookmark) -> b
     if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests):
         return False
     with suppress(Exception):  # a state that fails is found out when it is checked
-        first, second = (_states_after(loader, position, each, len(bookmark.digests)) for each in (bookmark, None))
+        starts = (bookmark, None, None) if loader.workers else (bookmark, None)  # workers' turns shift after a load
+        *_, first, second = (_states_after(loader, position, each, len(bookmark.digests)) for each in starts)
         return first == second != _fingerprints(bookmark.state)
     return False
 
@@ -175,6 +191,7 @@ def _unload(loader: "StreamLoader", untouched: bytes | None) -> None:
 
 def _states_after(loader: "StreamLoader", position: Position, bookmark: Bookmark | None, batches: int) -> list[int]:
     with closing(StreamReader(loader, position, bookmark)) as reader:
+        reader.compares_workers = False
         for _ in range(batches):
             reader.read()
         return _fingerprints(reader.state)
@@ -210,8 +227,12 @@ def _fingerprints(state: StreamState) -> list[int]:
 
 def _fingerprint_of(saved: bytes | None) -> int:
     """Without what `shard` adds to a stream's state."""
-    state = saved and SavedState.loads(saved).state
-    return fingerprint(state["source"] if isinstance(state, dict) and {"source", "by_rank"} <= set(state) else state)
+    state: Any = saved and SavedState.loads(saved).state
+    return fingerprint(state["source"] if _is_of_shard(state) else state)
+
+
+def _is_of_shard(state: object) -> bool:
+    return isinstance(state, dict) and {"source", "by_rank"} <= set(state)
 
 
 def _read_past(loader: "StreamLoader", position: Position) -> None:

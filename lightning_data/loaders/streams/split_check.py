@@ -115,23 +115,26 @@ class SplitCheck:
     def workers(self, number: int, data: Any) -> None:
         """Given the first two batches. Workers take turns, so those are equal if each worker reads the whole stream."""
         context = self._context
-        if self._workers < 2 or len(self._digests) != number:
+        if self._workers < 2:
             return
-        self._digests.append(0 if self._splitters else fingerprint(data))
-        if number and not self._splitters and self._digests[0] == self._digests[1] != fingerprint([]):
-            context.stats.workers_repeat = True
-            context.warn(
-                "unsplit",
-                f"The first two workers of {context.name} gave the same batch, so each sample is used"
-                f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
-            )
-        elif number and any(map(_workers_disagree, self._splitters)):
-            context.warn(
-                "workers",
-                f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers` from"
-                " `get_worker_info()` without splitting by it, or it gives each worker another order. Let it split over"
-                " workers, or give it one order for all: do not seed by worker, time or process.",
-            )
+        if self._splitters:
+            if number and any(map(_workers_disagree, self._splitters)):  # in each pass: lasting workers may drift apart
+                context.warn(
+                    "workers",
+                    f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers`"
+                    " from `get_worker_info()` without splitting by it, or it gives each worker another order. Let it"
+                    " split over workers, or give it one order for all: do not seed by worker, time or process, and do"
+                    " not let persistent workers go on from where each was when an epoch was cut short.",
+                )
+        elif len(self._digests) == number:
+            self._digests.append(fingerprint(data))
+            if number and self._digests[0] == self._digests[1] != fingerprint([]):
+                context.stats.workers_repeat = True
+                context.warn(
+                    "unsplit",
+                    f"The first two workers of {context.name} gave the same batch, so each sample is used"
+                    f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
+                )
 
 
 def _workers_disagree(splitter: Splitter) -> bool:

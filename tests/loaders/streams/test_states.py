@@ -136,7 +136,6 @@ def test_a_stream_resumes_exactly_whatever_its_state_is_worth(kind):
 CASES = {
     "workers that it splits itself over": (lambda: DataLoader(OverWorkers(), 3, num_workers=2), {}),
     "a buffer in workers": (lambda: DataLoader(shard(LosesBuffer()), 4, num_workers=2), {}),
-    "persistent workers": (lambda: DataLoader(shard(Cursor()), 4, num_workers=2, persistent_workers=True), {}),
     "ranks": (lambda: DataLoader(shard(StartsAtItsState()), 2), {"ranks": 2}),
     "epochs that end early": (lambda: DataLoader(shard(Cursor()), 3), {"limit_train_batches": 3}),
 }
@@ -145,6 +144,12 @@ CASES = {
 @pytest.mark.parametrize(("make", "settings"), CASES.values(), ids=CASES)
 def test_a_state_is_used_rightly_with(make, settings):
     assert_resumes_anywhere(make, **settings)
+    assert not warned("train_dataloader ")
+
+
+@pytest.mark.parametrize("kind", [Cursor, OnlyTheEpoch, StartsAtItsState])
+def test_persistent_workers_begin_the_next_epoch_as_they_would_have(kind):
+    assert_resumes_anywhere(lambda: DataLoader(shard(kind(11)), 3, num_workers=2, persistent_workers=True))
     assert not warned("train_dataloader ")
 
 
@@ -159,3 +164,9 @@ def test_the_beginning_is_not_read_again(workers):
     fit("resumed", "ckpt/90.ckpt")
     assert seen("resumed") == list(range(180, 200))
     assert min(read["item"] for read in notes("read")) > 170
+
+
+def test_persistent_workers_that_go_on_from_different_places_are_reported():
+    loader = DataLoader(shard(Cursor(4000)), 3, num_workers=2, persistent_workers=True)
+    trainer(1, max_epochs=2, limit_train_batches=3).fit(Recorder(), loader)
+    assert warned("persistent workers go on")

@@ -261,3 +261,14 @@ def test_workers_that_each_read_the_whole_stream_are_reported():
     run.fit(Recorder(), DataLoader(Stream(8), 2, num_workers=2))
     (row,) = run.data_report()
     assert len(warned("shard(")) == 1 and (row["samples"], row["repeated"]) == (16, 8) and "shard" in row["advice"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ranks_whose_streams_part_later_in_the_epoch_are_reported(workers):
+    def build():
+        stream = Stream(600)
+        stream.ids = [i for i in stream.ids if i != 100 or torch.distributed.get_rank()]
+        return DataLoader(shard(stream), 4, num_workers=workers)
+
+    trainer().fit(Recorder(), build)
+    assert warned("different ones near item")
