@@ -159,7 +159,12 @@ def _end_as_before(loader: "StreamLoader", position: Position, end: PassEnd, unt
         if _sticks(loader, start, end.bookmark):
             return _unload(loader, untouched)
         if holder is None or not end.finished:
-            _states_after(loader, start, end.bookmark, len(end.bookmark.digests) + end.finished * loader.workers)
+            try:
+                _states_after(loader, start, end.bookmark, len(end.bookmark.digests) + end.finished * loader.workers)
+            except Exception as error:
+                loader.stop_workers()
+                if holder is None and not end.finished:
+                    _warn_not_loaded(loader, error)
             if holder is None or _fingerprint_of(_state_now(loader)) == _fingerprint_of(end.state):
                 return
     _load_between_passes(loader, end.state)
@@ -212,13 +217,17 @@ def _load_between_passes(loader: "StreamLoader", state: bytes | None) -> None:
         if loader.keeps_own_state:  # which Lightning loads too, as it does not a dataset's
             raise
         if _fingerprint_of(state) != _fingerprint_of(_state_now(loader)):
-            loader.context.warn(
-                "changed",
-                f"The stream in {loader.name} does not take its own state back ({error!r}), so it may repeat or miss"
-                " samples. Let `load_state_dict` accept what `state_dict` returns.",
-            )
+            _warn_not_loaded(loader, error)
     for splitter in loader.splitters:
         splitter.loaded = None  # the next pass has its own count and seed
+
+
+def _warn_not_loaded(loader: "StreamLoader", error: Exception) -> None:
+    loader.context.warn(
+        "changed",
+        f"The stream in {loader.name} does not take its own state back ({error!r}), so it may repeat or miss samples."
+        " Let `load_state_dict` accept what `state_dict` returns.",
+    )
 
 
 def _fingerprints(state: StreamState) -> list[int]:
