@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.streams import webdataset
+from lightning_data.loaders.streams import hugging_face, webdataset
 from lightning_data.loaders.streams.item_notes import Sighting, compare
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.fingerprint import fingerprint
@@ -35,6 +35,9 @@ class SplitCheck:
 
     def archives(self) -> None:
         """A collective. A library's split is right only if every reader splits the same list."""
+        for splitter in self._splitters if self._context.ranks.size > 1 else ():
+            for inner in filter(hugging_face.is_stream, datasets_in(splitter.source)[:-1]):
+                hugging_face.agree_on_order(inner, self._context)
         streams = datasets_in(*(splitter.stream() for splitter in self._splitters))
         pipelines = list(filter(webdataset.is_pipeline, streams))
         if not self._splitters or self._context.replicas * max(self._workers, 1) == 1:
@@ -112,23 +115,26 @@ class SplitCheck:
     def workers(self, number: int, data: Any) -> None:
         """Given the first two batches. Workers take turns, so those are equal if each worker reads the whole stream."""
         context = self._context
-        if self._workers < 2 or len(self._digests) != number:
+        if self._workers < 2:
             return
-        self._digests.append(0 if self._splitters else fingerprint(data))
-        if number and not self._splitters and self._digests[0] == self._digests[1] != fingerprint([]):
-            context.stats.workers_repeat = True
-            context.warn(
-                "unsplit",
-                f"The first two workers of {context.name} gave the same batch, so each sample is used"
-                f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
-            )
-        elif number and any(map(_workers_disagree, self._splitters)):
-            context.warn(
-                "workers",
-                f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers` from"
-                " `get_worker_info()` without splitting by it, or it gives each worker another order. Let it split over"
-                " workers, or give it one order for all: do not seed by worker, time or process.",
-            )
+        if self._splitters:
+            if number and any(map(_workers_disagree, self._splitters)):  # in each pass: lasting workers may drift apart
+                context.warn(
+                    "workers",
+                    f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers`"
+                    " from `get_worker_info()` without splitting by it, or it gives each worker another order. Let it"
+                    " split over workers, or give it one order for all: do not seed by worker, time or process, and do"
+                    " not let persistent workers go on from where each was when an epoch was cut short.",
+                )
+        elif len(self._digests) == number:
+            self._digests.append(fingerprint(data))
+            if number and self._digests[0] == self._digests[1] != fingerprint([]):
+                context.stats.workers_repeat = True
+                context.warn(
+                    "unsplit",
+                    f"The first two workers of {context.name} gave the same batch, so each sample is used"
+                    f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
+                )
 
 
 def _workers_disagree(splitter: Splitter) -> bool:
