@@ -93,7 +93,9 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
-    return IndexedLoader(**common, integers=integers, subsets=subsets, dataset_integers=dataset_integers(parts))
+    return IndexedLoader(
+        **common, earlier=tuple(earlier), integers=integers, subsets=subsets, dataset_integers=dataset_integers(parts)
+    )
 
 
 def _split_order(

@@ -68,7 +68,9 @@ _NEEDS = {
     "select_fetcher": _Need("loops.utilities", "_select_data_fetcher"),
     "IterFetcher": _Need("loops.fetchers", "_DataLoaderIterDataFetcher"),
     # Exact metrics need logging muted, and the same keys on every rank.
-    "Results": _Need("trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics"),
+    "Results": _Need(
+        "trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics _get_cache"
+    ),
     # Lightning's own rules, which we keep.
     "parse_limit": _Need("trainer.connectors.data_connector", "_parse_num_batches"),
     "check_workers": _Need("trainer.connectors.data_connector", "_worker_check"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -68,10 +69,11 @@ class ResultsMixin(ResultsBase):
 
     def metrics(self, on_step: bool) -> Any:
         if not on_step:
-            for _, entry in self.valid_items():
+            for _, entry in sorted(self.valid_items(), key=itemgetter(0)):
                 if entry.is_tensor and entry.meta.is_mean_reduction:
                     # Lightning averages this count over ranks, and would truncate an integer.
                     entry.cumulated_batch_size = entry.cumulated_batch_size.to(entry.value.dtype)
+                self._get_cache(entry, on_step)  # syncs by name, whatever the order in which each rank has logged
         return super().metrics(on_step)
 
     def level(self, adapter: Adapter, idle: bool) -> list[str]:

@@ -1,21 +1,25 @@
 """Gives a forked process its own offset in the files that it inherits. Shared ones move under each other's reads."""
 
 import os
+import stat
 import sys
 from contextlib import suppress
-
-import psutil
 
 Offsets = list[tuple[int, int, int, int]]  # descriptor, inode, flags and offset
 
 
 def read_only_files() -> Offsets:
     """Before the fork, as the parent may read on after it."""
+    if sys.platform != "linux":
+        return []
+    import fcntl  # not on every platform that can import this package
+
     offsets: Offsets = []
-    for file in psutil.Process().open_files() if sys.platform == "linux" else ():
-        if file.mode == "r":
-            with suppress(OSError):  # another thread has closed it
-                offsets.append((file.fd, os.fstat(file.fd).st_ino, file.flags, file.position))
+    for fd in map(int, os.listdir("/proc/self/fd")):  # psutil would leave out files that have been deleted
+        with suppress(OSError):  # it has been closed since
+            status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                offsets.append((fd, status.st_ino, flags, os.lseek(fd, 0, os.SEEK_CUR)))
     return offsets
 
 

@@ -5,9 +5,11 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_data import shard
@@ -18,8 +20,10 @@ from tests.kit import (
     Ids,
     Recorder,
     Shuffled,
+    Stream,
     assert_once,
     batches,
+    note,
     notes,
     raises,
     save_every,
@@ -45,6 +49,60 @@ def fixture_loaders():
 def test_version_1_resumes_as_it_did_when_it_was_saved():
     trainer(max_epochs=3).fit(Joins(), fixture_loaders(), ckpt_path=FIXTURES / "version-1.ckpt", weights_only=True)
     wanted = json.loads((FIXTURES / "version-1.json").read_text())
+    assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
+
+
+class Jittered(Ids):
+    def __init__(self, n):
+        super().__init__(n)
+        self.rng = np.random.default_rng()
+
+    def __getitem__(self, i):
+        return i + self.rng.random()
+
+
+class Resumable(Stream):
+    done = 0
+
+    def __iter__(self):
+        while self.done < len(self.ids):
+            self.done += 1
+            yield self.done
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Accumulates(Joins):
+    def __init__(self):
+        super().__init__()
+        self.ids_seen = torchmetrics.CatMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.ids_seen.update(batch[0])
+        self.log("sum", batch[0].sum().float(), on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        totals = [float(self.ids_seen.compute().sum()), float(self.trainer.callback_metrics["sum"])]
+        note("run", rank=self.global_rank, ids=totals)
+        self.ids_seen.reset()
+
+
+def version_2_loaders():
+    """Those of the run of `Accumulates` that saved `fixtures/version-2.ckpt`, on 2 ranks after 5 steps."""
+    shuffled = DataLoader(Jittered(12), 2, shuffle=True, generator=torch.Generator())
+    return [*fixture_loaders(), shuffled, DataLoader(shard(Resumable(12)), 2, num_workers=1)]
+
+
+def test_version_2_resumes_as_it_did_when_it_was_saved():
+    run = trainer(max_epochs=3)
+    run.fit(Accumulates(), version_2_loaders(), ckpt_path=FIXTURES / "version-2.ckpt", weights_only=True)
+    wanted = json.loads((FIXTURES / "version-2.json").read_text())
     assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 
 

@@ -53,3 +53,20 @@ def test_metric_objects_are_matched_too():
 
     trainer().fit(Objects(), DataLoader(Ids(4)))
     assert [each["values"] for each in notes("logged")] == [{"a": 1.5, "b": 1, "c": 2}] * 2
+
+
+def test_what_an_epochs_end_logs_is_matched_by_name_too():
+    class AtTheEnd(Validating):
+        def log_both(self, prefix):
+            for name, value in [("a", 1.0), ("b", 100.0)][:: 1 if self.global_rank else -1]:
+                self.log(prefix + name, value, sync_dist=True)
+
+        def on_train_epoch_end(self):
+            self.log_both("")
+
+        def on_validation_epoch_end(self):
+            self.log_both("val_")
+
+    run = trainer()
+    run.fit(AtTheEnd(), DataLoader(Ids(2)), DataLoader(Ids(2)))
+    assert run.callback_metrics == {"a": 1, "b": 100, "val_a": 1, "val_b": 100}

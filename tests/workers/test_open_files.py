@@ -1,5 +1,6 @@
 """Ranks and workers do not share the offset of a file that was opened before they were forked."""
 
+import os
 import time
 
 import numpy as np
@@ -23,6 +24,12 @@ class Plain(Ids):
         return int.from_bytes(self.file.read(8), "little")
 
 
+class Deleted(Plain):
+    def __init__(self):
+        super().__init__()
+        os.remove("rows")
+
+
 class Arrays(Ids):
     def __init__(self):
         super().__init__(ROWS)
@@ -33,7 +40,7 @@ class Arrays(Ids):
         return self.file[f"arr_{i}"][-1]
 
 
-@pytest.mark.parametrize("make", [Plain, Arrays])
+@pytest.mark.parametrize("make", [Plain, Deleted, Arrays])
 @pytest.mark.parametrize(("ranks", "workers"), [(2, 0), (2, 2)])
 def test_each_process_reads_its_own_rows(make, ranks, workers):
     data = make()

@@ -31,6 +31,7 @@ class IndexedLoader(PreparedLoader):
     copy: IndexedCopy
     subsets: int | None = None  # a digest of the indices of every `Subset` in it
     dataset_integers: int = 0
+    earlier: Sequence[PreparedLoader] = ()  # the stage's loaders before this one
 
     @property
     def order(self) -> RankOrder:
@@ -75,8 +76,7 @@ class IndexedLoader(PreparedLoader):
 
     def seed_epoch(self, position: Position) -> Position:
         self.copy.follow_original()
-        digests = {path: generators.digest(each) for path, each in self._dataset_generators().items()}
-        seeds = replace(self.seeds.read(), dataset_digests=digests)
+        seeds = replace(self.seeds.read(), dataset_digests=self._dataset_digests())
         self.seeds.move_on()
         self.order.use_seeds(seeds)
         return position._replace(seeds=seeds)
@@ -112,6 +112,16 @@ class IndexedLoader(PreparedLoader):
 
     def _dataset_generators(self) -> dict[str, Any]:
         return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
+
+    def _dataset_digests(self) -> dict[str, int]:
+        """Generators in one state draw alike, but one that two loaders share does not, as in torch."""
+        own = self._dataset_generators()
+        others = [other for other in self.earlier if own and isinstance(other, IndexedLoader)]
+        taken = {id(each) for other in others for each in other._dataset_generators().values()}
+        digests = {path: generators.digest(each) for path, each in own.items()}
+        return {
+            path: mix(each, self.context.salt) if id(own[path]) in taken else each for path, each in digests.items()
+        }
 
     def generators(self) -> dict[str, Any]:
         given = generators_in([self.seeds.current_generator, *self.seeds.held])

@@ -139,3 +139,14 @@ RESUMED = {
 def test_draws_resume_exactly(make):
     assert_resumes_anywhere(make, hooks=("on_train_batch_end", "on_train_epoch_end"))
     assert not warned("train_dataloader ")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_two_loaders_draw_alike_only_from_separate_generators(shared):
+    class Joined(Recorder):
+        def ids(self, batch):
+            return torch.cat(batch, 1)
+
+    first, second = (Draws(Jitter(np.random.default_rng(3))) for _ in range(2))
+    trainer(1).fit(Joined(), [DataLoader(first, 2), DataLoader(first if shared else second, 2)])
+    assert len(set(values())) == (16 if shared else 8)
