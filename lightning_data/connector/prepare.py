@@ -96,7 +96,7 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
-    return IndexedLoader(**common, integers=integers, **digests_of(loader.dataset, seeds))
+    return IndexedLoader(**common, earlier=tuple(earlier), integers=integers, **digests_of(loader.dataset, seeds))
 
 
 def _split_order(order: RankOrder, seeds: LoaderSeeds, dataset: object, context: Context) -> LoaderSeeds:
