@@ -1,6 +1,7 @@
 """Starts all of a loader's workers with one fork of the rank. Each fork of a large process stops it for a while.
 
-The rank's child, the launcher, forks the workers in turn while the first ones load, and then notes how each ends.
+The rank's child, the launcher, forks the workers while the first ones load, and then notes how each ends. For many
+workers it first forks a few more launchers, which take turns with it.
 """
 
 import gc
@@ -41,6 +42,7 @@ class Launcher:
         self._jobs: list[dict[str, Any]] = []
         self.pids, self.codes = np.frombuffer(mmap.mmap(-1, 16 * count), np.int64).reshape(2, count)
         self.codes[:] = _RUNNING
+        self._launchers = min(math.isqrt(count), len(os.sched_getaffinity(0)))
         self.own: Any = None
 
     def process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "LaunchedProcess":
@@ -49,25 +51,35 @@ class Launcher:
 
     def start(self) -> None:
         if len(self._jobs) == len(self.pids):
-            self.own = self._context.Process(target=self._run, daemon=True)
+            self.own = self._context.Process(target=self._run, args=(0,), daemon=True)
             self.own.start()
             self._jobs = []
 
-    def _run(self) -> None:
+    def _run(self, own: int) -> None:
         gc.freeze()
         vars(multiprocessing.current_process())["_config"]["daemon"] = False  # or it may have no children
-        workers = [self._context.Process(**job, daemon=True) for job in self._jobs]
-        for number, worker in enumerate(workers):
-            worker.start()
-            self.pids[number] = worker.pid
+        jobs = [([number], self._jobs[number]) for number in self._share_of(own)]
+        for other in range(1, self._launchers) if own == 0 else ():
+            jobs.insert(other, (self._share_of(other), {"target": self._run, "args": (other,)}))
+        children = []
+        for numbers, job in jobs:
+            children.append((numbers, child := self._context.Process(**job, daemon=True)))
+            child.start()
+            if job["target"] != self._run:
+                self.pids[numbers] = child.pid
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # only now: workers inherit the rank's handlers, as in torch
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         end_with_parent()
-        while True:
-            self.codes[:] = [_RUNNING if worker.exitcode is None else worker.exitcode for worker in workers]
-            if _RUNNING not in self.codes:
-                return
+        while children := [each for each in children if not self._has_ended(*each)]:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+
+    def _share_of(self, launcher: int) -> list[int]:
+        return list(range(launcher, len(self.pids), self._launchers))
+
+    def _has_ended(self, numbers: list[int], child: Any) -> bool:
+        if (code := child.exitcode) is not None:
+            self.codes[[number for number in numbers if self.codes[number] == _RUNNING]] = code
+        return code is not None
 
 
 class LaunchedProcess:

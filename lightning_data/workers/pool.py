@@ -3,6 +3,7 @@
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import suppress
 from itertools import cycle
 from typing import Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
@@ -18,6 +20,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the wo
 from lightning_data.workers.starting import drawing_on_cpu
 from lightning_data.workers.transport import Lost
 
+_NICER = 10
 _LOOK_EVERY = 0.1  # seconds; torch looks every five
 
 # Ranks can be threads, and two forks at once are unsafe: filelock, which torch imports, refuses the second.
@@ -126,7 +129,7 @@ class Pool(_MultiProcessingDataLoaderIter):
 
     def stop_soon(self) -> None:
         if not (self._shutdown or self._stopping):
-            self._stopping.append(threading.Thread(target=self._stop, name="lightning_data stop", daemon=True))
+            self._stopping.append(threading.Thread(target=self._stop_gently, name="lightning_data stop", daemon=True))
             self._stopping[0].start()
 
     def stop(self) -> None:
@@ -138,6 +141,14 @@ class Pool(_MultiProcessingDataLoaderIter):
             self._stopping[0].join()
 
     _shutdown_workers = stop
+
+    def _stop_gently(self) -> None:
+        """Freeing a large process takes as long as forking one, and must not hold up the workers that start now."""
+        for worker in self._workers if sys.platform == "linux" else ():
+            with suppress(AttributeError, psutil.Error, OSError):  # it is a thread, or has ended
+                for thread in psutil.Process(worker.pid).threads() if worker.is_alive() else ():
+                    os.setpriority(os.PRIO_PROCESS, thread.id, os.getpriority(os.PRIO_PROCESS, 0) + _NICER)
+        self._stop()
 
     def _stop(self) -> None:
         if not self._shutdown and hasattr(self, "_workers_status"):
