@@ -60,6 +60,8 @@ class TrainingMetrics:
 
     def take(self, look: bool = True) -> dict[str, MetricCopy]:
         """Without a ``look`` for newly updated ones, as after a validation."""
+        if not self._metrics:
+            return {}
         if look and (new := [name for name, (each, count) in self._others.items() if _updates(each) != count]):
             self._trained.update(new)
             self.training_goes_on()

@@ -1,5 +1,6 @@
 """The generators that a model draws from."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -39,5 +40,6 @@ class RandomState(NamedTuple):
         return cls(RngState.decode(stored), on_device and tensor_from_text(on_device))
 
 
+@cache
 def _generator_module(device: torch.device) -> Any:
     return getattr(torch, device.type) if device.type in ("cuda", "mps", "xpu") else None

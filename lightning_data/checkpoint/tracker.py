@@ -116,13 +116,12 @@ class Tracker:
 
     def data_opened(self, positions: Sequence[Position], finished: bool) -> None:
         self._fixed, self._positions, self._finished = None, positions, finished
-        self._open_window()
+        self._open_window(self._loop.counters())
 
-    def step_starting(self, opens_window: bool) -> None:
-        self._validation = None
-        if opens_window and not self._holds_gradients():
-            self._open_window()
-        self._step = self._loop.counters()
+    def step_starting(self, opens_window: bool) -> RandomState | None:
+        """Returns the random state, if it has just been taken."""
+        self._validation, self._step = None, self._loop.counters()
+        return self._open_window(self._step).random if opens_window and not self._holds_gradients() else None
 
     def step_resumed(self) -> None:
         """Its batch ran before the checkpoint."""
@@ -204,9 +203,17 @@ class Tracker:
         sums, metrics = self._loop.logged_sums(), self.metrics.take()
         return ResumePoint(phase, counters, self.random(), self._positions, self._finished, sums, metrics)
 
-    def _open_window(self) -> None:
-        point = self._point(ResumePhase.BATCH)
-        self._window = point._replace(rewinds=True, buffers=self.buffers.keep(point.counters.total_batches))
+    def _open_window(self, counters: Counters) -> ResumePoint:
+        """For every step, so it is spelled out."""
+        sums, metrics, buffers = (
+            self._loop.logged_sums(),
+            self.metrics.take(),
+            self.buffers.keep(counters.total_batches),
+        )
+        self._window = ResumePoint(
+            ResumePhase.BATCH, counters, self.random(), self._positions, self._finished, sums, metrics, True, buffers
+        )
+        return self._window
 
     def _holds_gradients(self) -> bool:
         """Whether a module that optimizes by hand has run batches since its last optimizer step."""

@@ -8,6 +8,7 @@ import ctypes
 import os
 import random
 import threading
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ if hasattr(os, "register_at_fork"):  # a worker may be forked while another thre
     os.register_at_fork(after_in_child=rng_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _open: list["SeededRng"] = []  # in the order of entry; threads can leave in another
 
+_expected: list["RngState"] = []
 _get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
@@ -47,7 +49,7 @@ class RngState(NamedTuple):
             _set_bits(bits := _get_bits())  # forgets the spare normal draw, which the bits do not hold
             rng_lock.release()
         twister = type(bits) is np.random.MT19937
-        numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if twister else bits.state
+        numpy = _twister(bits).raw if twister else bits.state
         return cls(torch.default_generator.get_state(), numpy, random.getstate())
 
     def restore(self) -> None:
@@ -79,6 +81,11 @@ class RngState(NamedTuple):
         return cls(tensor_from_text(stored["torch"]), from_text(numpy) if isinstance(numpy, str) else numpy, python)
 
 
+@lru_cache(maxsize=16)  # which also keeps `bits` alive
+def _twister(bits: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
+
+
 def plain(state: Any) -> Any:
     """A NumPy generator's state with lists for arrays."""
     if isinstance(state, dict):
@@ -86,7 +93,14 @@ def plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+def expect_no_draws(state: RngState | None) -> None:
+    """The caller's word that the generators stay in this state, outside our scopes, until it calls with None."""
+    _expected[:] = [] if state is None else [state]
+
+
 def _current() -> tuple[Any, ...]:
+    if _expected and not _open:
+        return _expected[0].torch, _get_bits(), _expected[0].python
     return torch.default_generator.get_state(), _get_bits(), random.getstate()
 
 

@@ -1,5 +1,7 @@
 """The loop over one epoch's batches: opens the data after ``on_train_epoch_start``, and ends it properly."""
 
+import math
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +15,9 @@ from lightning_data.iteration.combined import CombinedIterator, StepBatch
 from lightning_data.iteration.group import LoaderGroup
 from lightning_data.iteration.members import Opener
 from lightning_data.loaders.batch import EmptyLoaderError
+from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.objects.overrides import override_method
+from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.combined_loader import FetcherSource
@@ -34,6 +38,7 @@ class EpochData:
     def __iter__(self) -> Iterator[StepBatch]:
         steps, length = self._steps, self._adapter.fit_loop.length
         for step in steps or ():
+            expect_no_draws(None)
             self.taken += 1
             if not step.last:
                 length.make_room(step.number + 2)
@@ -74,6 +79,7 @@ class EpochLoopMixin(EpochLoopBase):
     _fetcher: Any = None
     _forced_validation: bool | None = None
     _validated_at = -1
+    _fetches_plainly = False  # no code of the user's runs between a step's start and its batch, but in our scopes
     _step: Any = None
     _numbered = False  # `_step` takes `batch_idx`
 
@@ -133,6 +139,15 @@ class EpochLoopMixin(EpochLoopBase):
             positions = group.seed_epoch(positions)
             steps = CombinedIterator(group.loaders, positions, group.mode, opener, limit, done)
         self._data, self._fetcher = EpochData(adapter, self._tracker, group, steps), data_fetcher
+        plain = all(
+            isinstance(each, IndexedLoader) and each.predictable and each.outer is each.loader for each in group.loaders
+        )
+        self._fetches_plainly = (
+            plain
+            and not isinstance(data_fetcher, adapter.lightning.IterFetcher)
+            and not self.restarting
+            and threading.current_thread() is threading.main_thread()
+        )
         source = FetcherSource(adapter, loaders)
         data_fetcher.setup(source)
         iter(data_fetcher)
@@ -149,12 +164,20 @@ class EpochLoopMixin(EpochLoopBase):
             self._batches_that_stepped -= resuming.counts_step_twice
 
     def advance(self, data_fetcher: Any) -> None:
-        self._tracker.step_starting(self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0)
+        opens_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0
+        if (random := self._tracker.step_starting(opens_window)) is not None and self._fetches_plainly:
+            expect_no_draws(random.host)  # saves the fetch from taking it again
         try:
             super().advance(data_fetcher)
         except StopIteration:
             self._tracker.step_ended(counted=True)
             raise
+        finally:
+            expect_no_draws(None)
+
+    def update_lr_schedulers(self, *args: Any, **kwargs: Any) -> None:
+        if self.trainer.lr_scheduler_configs:  # Lightning asks this last, after more work than seeding a batch takes
+            super().update_lr_schedulers(*args, **kwargs)
 
     def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: Any, batch_idx: int) -> OrderedDict[str, Any]:
         """Lightning reads the step's signature for every batch. Reading it once pays for seeding them."""
@@ -195,6 +218,8 @@ class EpochLoopMixin(EpochLoopBase):
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         if self._forced_validation is not None:
             return self._forced_validation
+        if not self._may_validate():
+            return False
         if super()._should_check_val_fx(data_fetcher):
             return True
         if not self.batch_progress.is_last_batch:
@@ -205,6 +230,15 @@ class EpochLoopMixin(EpochLoopBase):
         )
         by_fraction = not adapter.validates_by_time and isinstance(self.trainer.val_check_interval, float)
         return cut_short and by_fraction and self._should_check_val_epoch()
+
+    def _may_validate(self) -> bool:
+        """The common case of Lightning's rule, without its look at the hooks' definitions in every step."""
+        trainer: Any = self.trainer
+        by_count = trainer.val_check_batch is not None and trainer.val_check_batch != math.inf
+        if self.batch_progress.is_last_batch or trainer.should_stop or not by_count:
+            return True
+        batch = self.total_batch_idx if trainer.check_val_every_n_epoch is None else self.batch_idx
+        return (batch + 1) % trainer.val_check_batch == 0
 
     def validation_is_scheduled(self) -> bool:
         """Whether this step is followed by a validation in a run that is not told to stop."""

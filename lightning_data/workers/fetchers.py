@@ -94,13 +94,18 @@ class IndexFetcher(Fetcher):
         indices = request.indices
         if self.gather is not None and isinstance(indices, np.ndarray):
             indices = indices.tolist()
+        if not self.settings.generator_keys:
+            return self._load(indices, request.following)
         with self._held_generators(request.number):
-            samples = self._samples(indices, request.following) if self.batched else self._sample(indices)
-            try:
-                return self.collating(self.collate_fn, samples)
-            except Exception as error:
-                self._note(error, f"collating {name_samples(indices)}")
-                raise
+            return self._load(indices, request.following)
+
+    def _load(self, indices: Any, following: Any) -> Any:
+        samples = self._samples(indices, following) if self.batched else self._sample(indices)
+        try:
+            return self.collating(self.collate_fn, samples)
+        except Exception as error:
+            self._note(error, f"collating {name_samples(indices)}")
+            raise
 
     def _samples(self, indices: Any, following: Any) -> Any:
         source = self.dataset

@@ -11,10 +11,9 @@ from lightning_data.workers.stacking import torch_stacks
 
 
 def is_torch_subset(dataset: Any) -> bool:
-    kind = type(dataset)
     return (
         isinstance(dataset, Subset)
-        and kind.__getitem__ is Subset.__getitem__
+        and type(dataset).__getitem__ is Subset.__getitem__
         and getattr(dataset.__getitems__, "__func__", None) is Subset.__getitems__
     )
 
