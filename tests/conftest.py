@@ -8,6 +8,9 @@ import torch
 from hypothesis import settings
 
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+# A process that has touched CUDA cannot fork ranks, so only those that `cuda/test_on_gpu.py` starts see a GPU.
+os.environ.setdefault("TESTS_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)  # a process that has used OpenMP threads cannot fork safely
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

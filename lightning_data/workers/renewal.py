@@ -51,6 +51,7 @@ class Renewal:
             return
         for generator, state in zip(self._held, self._states, strict=True):
             generators.set_state(generator, state)
+        self._fetcher.settings = settings._replace(epoch_calls=[None] * len(settings.epoch_calls))  # all are due
         self._fetcher.begin_pass(settings)
         self._states = list(map(generators.get_state, self._held))  # `set_epoch` may have moved them, as in the rank
         self._seed_as_torch_does(settings.seed)

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import time
 from pathlib import Path
 
@@ -35,6 +36,22 @@ def test_the_report_covers_each_stage_and_reaches_the_launcher_and_the_logger():
     assert fast < slow <= 1 and "num_workers" in rows[0]["advice"]
     assert len(str(run.data_report()).splitlines()) == 5
     assert fast < float(logged["data_wait_share"]) <= 1
+
+
+@pytest.mark.parametrize(("slow", "advice"), [("start", "static_datasets=True"), ("samples", "num_workers|threads")])
+def test_a_slow_start_is_told_from_slow_samples(slow, advice):
+    class Slow(Ids):
+        def __getitem__(self, i):
+            time.sleep(0.05 * (slow == "samples"))
+            return i
+
+    run = trainer(1, max_epochs=2)
+    run.fit(
+        Recorder(), DataLoader(Slow(12), num_workers=1, worker_init_fn=lambda _: time.sleep(0.6 * (slow == "start")))
+    )
+    (row,) = run.data_report()
+    assert re.search(advice, row["advice"]) and "up to 1" not in row["advice"]
+    assert (row["startup_share"][0] > row["wait_share"][0] / 2) == (slow == "start")
 
 
 def test_what_ranks_exchange_grows_with_neither_steps_nor_dataset(monkeypatch):

@@ -170,13 +170,6 @@ def test_a_datasets_own_batched_read_is_kept():
     assert notes("read") == [{"indices": [5, 6]}]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_pin_memory(workers):
-    for data in (Images(4), TensorDataset(torch.arange(4))):
-        assert all(batch[0].is_pinned() for batch in ours(DataLoader(data, 2, num_workers=workers, pin_memory=True)))
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_pass_through_torchs_pinning(workers, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
@@ -196,3 +189,37 @@ def test_classes_come_back_as_themselves_and_arrays_writable():
     ((local, array),) = ours(DataLoader([0], collate_fn=lambda _: (Local(), np.frombuffer(bytes(8))), num_workers=1))
     outside[0] = 2
     assert type(local) is Local and local.sees() == 2 and array.flags.writeable
+
+
+def test_a_small_tensor_that_is_kept_does_not_hold_its_batch():
+    def collate(ids):
+        return torch.zeros(2**21), torch.full((2**15,), ids[0])
+
+    def mapped():
+        return sum(each.size for each in psutil.Process().memory_maps() if "lightning_data batch" in each.path)
+
+    before = mapped()
+    kept = [batch[1] for batch in ours(DataLoader(Ids(60), collate_fn=collate, num_workers=1))]
+    assert [int(each[-1]) for each in kept] == list(range(60)) and mapped() - before < 10 * 2**23
+
+
+def test_a_collate_function_of_the_users_stacks_into_shared_memory():
+    def collate(ids):
+        rows = [torch.full((2**9, 2**9), float(i)) for i in ids]
+        stacked = torch.stack(rows)
+        others = torch.stack(rows, 1), torch.stack([rows[0], rows[1].double()]), torch.stack([row.T for row in rows])
+        note("stacked", shared=not stacked.untyped_storage().resizable())
+        return stacked, *others
+
+    loader = DataLoader(Ids(8), 2, collate_fn=collate, num_workers=1)
+    got = list(ours(loader))
+    assert [record["shared"] for record in notes("stacked")] == [False, True, True, True]
+    assert_same(got, list(loader))
+
+
+def test_a_batch_of_very_many_large_tensors():
+    def collate(ids):
+        return [default_collate([torch.full((2**15 + i,), ids[0] + i)]) for i in range(80)]
+
+    loader = DataLoader(Ids(3), collate_fn=collate, num_workers=1)
+    assert_same(list(ours(loader)), list(loader))

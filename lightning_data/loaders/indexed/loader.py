@@ -26,6 +26,7 @@ from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import LoaderPass
+from lightning_data.workers.renewal import only_seeds
 
 _CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
 
@@ -105,7 +106,14 @@ class IndexedLoader(PreparedLoader):
         """
         if not (self.copy.config.static and self.order.is_known_ahead) or self.listeners.parts or position.cycle:
             return None
+        if self.loader.persistent_workers and self._workers_carry_draws():
+            return None
         return lambda: self.copy.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
+
+    def _workers_carry_draws(self) -> bool:
+        """Whether a worker's batches may depend on those that it has loaded before."""
+        unseeded = self.context.stage != "train" and generators_in((self.dataset, self.loader.collate_fn))
+        return bool(unseeded) or not only_seeds(self.loader.worker_init_fn)
 
     def catch_up(self, position: Position) -> None:
         earlier = [run for run in position.past if run.first < position.epoch] if self.depends_on_past else []
