@@ -126,7 +126,7 @@ class EpochListeners:
         self.parts: list[Any] = []
         self._overrides: list[Override | None] = []
         self._told: EpochCall | None = None
-        self.seed = 0
+        self.seed = self.times_told = 0
 
     def watch(self, parts: Iterable[Any], wrapped: Sequence[tuple[Any, Any]] = ()) -> None:
         """``wrapped`` has streams, each with the part through which it is read."""
@@ -138,7 +138,7 @@ class EpochListeners:
     def tell(self, epoch: int, seed: int) -> None:
         """What they draw is the same on every rank, in every worker and after a resume."""
         if self.parts:
-            self._told, self.seed = ((epoch,), {}), seed
+            self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
             with rng_lock, SeededRng(seed):
                 self._calls.tell(self.parts, epoch)
 

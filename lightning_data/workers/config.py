@@ -48,6 +48,7 @@ class PassSettings(NamedTuple):
     lasting_seed: int = 0  # of workers that outlive the pass
     epoch_seed: int = 0  # under which `set_epoch` runs
     epoch_calls: Sequence[EpochCall | None] = ()  # the latest for each listener
+    epochs_told: int = 0  # how often the Trainer has called them
     generator_keys: Mapping[str, int] = {}  # by path, for those that are seeded for each batch
     keeps_states: bool = False  # a stream's state comes with its batches
     start: StreamState | None = None

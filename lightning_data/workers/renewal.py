@@ -35,7 +35,7 @@ class Renewal:
         if init is not None:
             init(worker)
         self._init = init if self._signature() != before else None
-        self._unused_seed: int | None = fetcher.settings.seed
+        self._unused = True
 
     def _generators(self) -> list[object]:
         return list(generators_in((self._fetcher.dataset, self._fetcher.collate_fn)).values())
@@ -46,12 +46,13 @@ class Renewal:
 
     def before_fetch(self, settings: PassSettings | None) -> None:
         """``settings`` come with the first request of a pass."""
-        unused, self._unused_seed = self._unused_seed, None
-        if settings is None or (settings.seed == unused and settings.epoch_calls == self._fetcher.settings.epoch_calls):
+        known, unused, self._unused = self._fetcher.settings, self._unused, False
+        if settings is None or (unused and settings == known):
             return
         for generator, state in zip(self._held, self._states, strict=True):
             generators.set_state(generator, state)
-        self._fetcher.settings = settings._replace(epoch_calls=[None] * len(settings.epoch_calls))  # all are due
+        if settings.epochs_told != known.epochs_told:  # the same epoch may have been set again
+            self._fetcher.settings = known._replace(epoch_calls=[None] * len(known.epoch_calls))
         self._fetcher.begin_pass(settings)
         self._states = list(map(generators.get_state, self._held))  # `set_epoch` may have moved them, as in the rank
         self._seed_as_torch_does(settings.seed)

@@ -14,7 +14,7 @@ from lightning_data.loaders.indexed.stand_ins import RankBatchSampler, RankSampl
 from lightning_data.loaders.rank_copy import MAKE_ITERATOR, Passes, RankCopy, has_own_iterator
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.copies import shallow_copy
-from lightning_data.objects.parts import has_own_iter, has_state
+from lightning_data.objects.parts import generators_in, has_own_iter, has_state
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import BatchPlan, Tail
 from lightning_data.order.tails import cut_again, fill
@@ -24,6 +24,7 @@ from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.open_files import read_only_files
+from lightning_data.workers.renewal import only_seeds
 from lightning_data.workers.resident import resident_iterator
 from lightning_data.workers.starting import drawing_on_cpu, worker_context
 from lightning_data.workers.worker import SampleWorker, StatefulSampleWorker
@@ -75,6 +76,7 @@ class IndexPasses(Passes):
             lasting_seed=seed,
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
+            epochs_told=self.listeners.times_told,
             generator_keys={
                 path: mix(each, epoch, cycle, context.rank) for path, each in seeds.dataset_digests.items()
             },
@@ -132,6 +134,12 @@ class IndexedCopy(RankCopy):
         parts = self.loader, self.config, self.passes.take
         if not self.passes.listeners.parts and (resident := resident_iterator(*parts)) is not None:
             return resident
+        if (
+            self.passes.listeners.parts
+            and not only_seeds(self.loader.worker_init_fn)
+            and generators_in(self.loader.dataset)
+        ):
+            return None  # `set_epoch` may draw from a generator that the worker has replaced
         return AheadLoaderIter(*parts, kept=True) if self.loader.num_workers else None
 
     def _start_iterator(self) -> Any:

@@ -137,6 +137,7 @@ class StreamLoader(PreparedLoader):
             lasting_seed=self.seeds.seed if self.seeds.generator is None else self.seeds.generator.initial_seed(),
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
+            epochs_told=self.listeners.times_told,
             keeps_states=self.keeps_stream_states,
             start=start,
         )
