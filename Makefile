@@ -7,7 +7,7 @@ PYTEST = -m pytest -q -n 2
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 
-.PHONY: demo test lint test-oldest test-install test-ecosystem test-xla soak differential bench clean
+.PHONY: demo test lint test-oldest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
 
 demo: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python examples/digits.py
@@ -41,12 +41,16 @@ differential: $(ENVS)/dev/ready
 bench: $(ENVS)/bench/ready
 	$(ENVS)/bench/bin/python -m benchmarks $(ONLY)
 
+bench-gpu: $(ENVS)/bench-gpu/ready
+	$(ENVS)/bench-gpu/bin/python -m benchmarks.gpu $(ONLY)
+
 clean:
 	rm -rf $(ENVS) build dist *.egg-info
 
 NEEDS_dev := -e '.[dev]'
 NEEDS_oldest := -e '.[dev]' $(OLDEST)
 NEEDS_bench := -e . matplotlib pillow scikit-learn spdl torchdata grain
+NEEDS_bench-gpu := -e . $(TORCH) scikit-learn torchdata torchvision
 NEEDS_ecosystem := -e . -r tests/ecosystem/requirements.txt
 
 $(ENVS)/%/ready: pyproject.toml $(wildcard tests/ecosystem/*.txt)

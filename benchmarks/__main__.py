@@ -8,8 +8,12 @@ from statistics import median
 import torch
 
 from benchmarks.contenders import contenders, stock
-from benchmarks.scale import SCALE
+from benchmarks.costs import costs, kept, plumbing
+from benchmarks.epochs import epochs
+from benchmarks.scale import agreement, growth, memory, restart, seek
 from benchmarks.workloads import WORKLOADS
+
+SCALE = {each.__name__: each for each in (agreement, memory, growth, seek, restart, costs, kept, plumbing, epochs)}
 
 
 def spread(values):

@@ -26,10 +26,10 @@ QUIET = {
 }
 
 
-def timed_fit(kind, model, loader, **settings):
+def timed_fit(kind, model, *loaders, **settings):
     gc.collect()  # or one run pays for the garbage of another
     started = time.perf_counter()
-    kind(**{**QUIET, **settings}).fit(model, loader)
+    kind(**{**QUIET, **settings}).fit(model, *loaders)
     return time.perf_counter() - started
 
 

@@ -11,10 +11,12 @@ from statistics import mean, median
 import psutil
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 import lightning_data
 from benchmarks.contenders import QUIET, timed_fit
+from benchmarks.costs import Numbers
+from benchmarks.epochs import TimesEpochs
 from benchmarks.workloads import Idle, Trivial
 from lightning_data.checkpoint import envelope
 
@@ -39,18 +41,15 @@ class Reports(Idle):
         return value
 
 
-class TimesEpochs(Reports):
-    ends = ()
-
-    def on_train_epoch_end(self):
-        self.ends += (time.perf_counter(),)
-        self.report((self.ends[-1] - self.ends[0]) / max(len(self.ends) - 1, 1))
+class ReportsEpochs(Reports, TimesEpochs):
+    def on_train_end(self):
+        self.report(self.epoch_time())
 
 
 def restart():
     settings = {"devices": 2, "strategy": "ddp_spawn", "max_epochs": 3}
     stock, ours = (
-        TimesEpochs().measure(kind, DataLoader(Trivial(8), 2, num_workers=1), **settings)
+        ReportsEpochs().measure(kind, DataLoader(Trivial(8), 2, num_workers=1), **settings)
         for kind in (pl.Trainer, lightning_data.Trainer)
     )
     return {"restart: stock / ours, epochs after the first": stock / ours}
@@ -94,11 +93,6 @@ def seek():
         return {"seek: resume at 90% / at 1% of 10^9": resume_at(0.9, path) / resume_at(0.01, path)}
 
 
-class Counting(IterableDataset):
-    def __iter__(self):
-        return iter(range(2000))
-
-
 class TimesAgreement(Reports):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx == 1:
@@ -120,7 +114,7 @@ class TimesAgreement(Reports):
 def agreement():
     stream, dealt = (
         TimesAgreement().measure(lightning_data.Trainer, DataLoader(data), devices=2, strategy="ddp_fork")
-        for data in (lightning_data.shard(Counting()), Trivial(2000))
+        for data in (lightning_data.shard(Numbers(2000)), Trivial(2000))
     )
     return {
         "agreement: ms per step, stream on 2 ranks": 1000 * stream[1],
@@ -166,6 +160,3 @@ def memory():
         f"memory: copies of a 1 GiB {kind}": (weigh(kind, 2**20) - weigh(kind, 8)) / 2**30
         for kind in ("tensor", "list of dicts")
     }
-
-
-SCALE = {function.__name__: function for function in (agreement, memory, growth, seek, restart)}
