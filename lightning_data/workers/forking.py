@@ -21,17 +21,19 @@ import numpy as np
 from lightning_data.ranks.alarm import poll
 
 _RUNNING = 2**16  # in place of an exit code
+_LOOK_EVERY = 1.0  # seconds
 
 
 def end_with_parent() -> None:
-    """torch's workers watch the process that forked them, which for one from a fork server is not the rank."""
+    """torch's workers watch the process that forked them, which may be a launcher or a fork server."""
 
-    def watch(sentinel: int) -> None:
-        wait([sentinel])
+    def watch(sentinel: int, forked_by: int) -> None:
+        while not wait([sentinel], _LOOK_EVERY) and os.getppid() == forked_by:
+            pass  # the sentinel stays open for as long as any later fork of the parent lives
         os._exit(0)
 
     if parent := multiprocessing.parent_process():
-        threading.Thread(target=watch, args=(parent.sentinel,), daemon=True).start()
+        threading.Thread(target=watch, args=(parent.sentinel, os.getppid()), daemon=True).start()
 
 
 class Launcher:

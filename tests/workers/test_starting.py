@@ -1,5 +1,6 @@
 """An epoch's workers cost the rank one fork, end in the background, and start wherever torch's do."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -72,6 +73,23 @@ def test_a_death_among_many_workers_loses_nothing(victim):
 
     trainer(1).fit(Kills(), DataLoader(Noted(40), num_workers=4))
     assert seen() == list(range(40)) and len(warned("SIGKILL")) == 1 and poll(lambda: not living(), 10)
+
+
+def test_workers_end_with_a_killed_rank_whose_later_fork_lives_on():
+    class Dies(Recorder):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 5:
+                if not os.fork():
+                    poll(Path("done").exists, 30)
+                    os._exit(0)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    loader = DataLoader(Noted(40), num_workers=4)
+    rank = multiprocessing.get_context("fork").Process(target=lambda: trainer(1).fit(Dies(), loader))
+    rank.start()
+    ended = poll(lambda: not rank.is_alive() and not living(), 20)
+    Path("done").touch()
+    assert ended and rank.exitcode == -signal.SIGKILL
 
 
 def test_a_sample_that_kills_or_stalls_one_of_many_workers_is_named():
