@@ -175,7 +175,7 @@ def _copy_stream(
     sources = [loader.dataset, *(splitter.source for splitter in splitters)]
     if holds_iterator(sources) or any(map(has_state, sources)) or not only_seeds(loader.worker_init_fn):
         config = replace(config, static=False)  # a new worker would start it from another place than a kept one
-    return RankCopy(loader, config, Passes(listeners))
+    return RankCopy(loader, config, Passes(listeners), sources[1:])
 
 
 def _keeps_workers(loader: DataLoader[Any]) -> bool:

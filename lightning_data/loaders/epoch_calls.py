@@ -26,6 +26,7 @@ class EpochCalls:
     def __init__(self, hand_written: bool = False) -> None:
         self._hand_written = hand_written
         self._by_user = WeakIdKeyDictionary()
+        self.tellers = WeakIdKeyDictionary()  # for each part, the `id` of the listeners that told it last
         self._calling = False
         self._early: dict[int, Override] = {}
 
@@ -127,6 +128,7 @@ class EpochListeners:
         self._overrides: list[Override | None] = []
         self._told: EpochCall | None = None
         self.seed = self.times_told = 0
+        self._alone = True  # no call on these parts has come from elsewhere since our first
 
     def watch(self, parts: Iterable[Any], wrapped: Sequence[tuple[Any, Any]] = ()) -> None:
         """``wrapped`` has streams, each with the part through which it is read."""
@@ -138,9 +140,23 @@ class EpochListeners:
     def tell(self, epoch: int, seed: int) -> None:
         """What they draw is the same on every rank, in every worker and after a resume."""
         if self.parts:
+            self._alone = not self.times_told or self.made_every_call()
+            self._calls.tellers.update((part, id(self)) for part in self.parts if type(part).__weakrefoffset__)
             self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
             with rng_lock, SeededRng(seed):
                 self._calls.tell(self.parts, epoch)
+
+    def made_every_call(self) -> bool:
+        """Whether neither the user nor another loader calls ``set_epoch`` on the parts. Only ours can be repeated."""
+        calls = self._calls
+        return self._alone and all(
+            type(part).__weakrefoffset__ and calls.of_user(part) is None and calls.tellers.get(part) == id(self)
+            for part in self.parts
+        )
+
+    def covers(self, parts: Iterable[Any]) -> bool:
+        """Whether a call on any of these would be seen."""
+        return set(map(id, parts)) <= {id(override.owner) for override in filter(None, self._overrides)}
 
     def calls(self) -> list[EpochCall | None]:
         return [self._calls.of_user(part) or self._told for part in self.parts]

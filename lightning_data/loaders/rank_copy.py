@@ -5,13 +5,14 @@ copy answers from its own ``__dict__``, so a subclass's ``__iter__`` works uncha
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.objects.copies import shallow_copy
-from lightning_data.objects.parts import has_own_iter
+from lightning_data.objects.parts import epoch_setters_in, has_own_iter
 from lightning_data.workers.config import LoaderPass, WorkerConfig
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.pool import started_here, stop_workers
@@ -69,7 +70,10 @@ class Passes:
 class RankCopy:
     """Of a loader over a stream. Owns the iterators that it hands out, and so their workers."""
 
-    def __init__(self, original: DataLoader[Any], config: WorkerConfig, passes: Passes) -> None:
+    def __init__(
+        self, original: DataLoader[Any], config: WorkerConfig, passes: Passes, sharded: Sequence[Any] = ()
+    ) -> None:
+        self._sharded = sharded  # the streams inside `shard`, which a search does not enter
         self.original, self.config, self.passes = original, config, passes
         self.loader = shallow_copy(original)
         self._seen = dict(vars(original))
@@ -99,14 +103,16 @@ class RankCopy:
         return iterator
 
     def _kept_iterator(self) -> RankLoaderIter | None:
-        """It serves the Trainer's passes for as long as nothing is set on the loader."""
+        """It serves the Trainer's passes while nothing is set on the loader, and workers can repeat each epoch call."""
+        listeners = self.passes.listeners
         settings = {name: value for name, value in vars(self.loader).items() if not name.startswith("_")}
         if self._kept is not None:
             iterator, before = self._kept
-            if all(before.get(name) is value for name, value in settings.items()):
+            if listeners.made_every_call() and all(before.get(name) is value for name, value in settings.items()):
                 return iterator
             stop_workers(iterator)
-        new = self._new_kept_iterator()
+        setters = epoch_setters_in((self.loader.dataset, self.loader.collate_fn, *self._sharded))
+        new = self._new_kept_iterator() if listeners.made_every_call() and listeners.covers(setters) else None
         self._kept = None if new is None else (new, settings)
         return new
 

@@ -121,6 +121,12 @@ def may_hold_data(kind: type) -> bool:
     return not (ours or foreign or issubclass(kind, (*_GENERATORS, torch.Tensor, np.ndarray, io.IOBase)))
 
 
+def epoch_setters_in(root: object) -> list[Any]:
+    """Whatever has a ``set_epoch`` of any signature, transforms and collate functions too."""
+    found = find(root, lambda value: hasattr(type(value), "set_epoch"), lambda value: may_hold_data(type(value)), 24)
+    return [each for each in found.values() if may_hold_data(type(each))]
+
+
 def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:
     """By path, the random generators at any reasonable depth. MONAI's transforms may hold theirs in their class."""
     kinds: dict[type, None] = {}

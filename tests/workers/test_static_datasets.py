@@ -131,6 +131,89 @@ def test_a_wrong_guess_and_a_changed_loader_are_noticed():
     assert seen("static") == seen("plain") and min(seen("static", epoch=3)) == -11
 
 
+class Reshuffled(Ids):
+    def __init__(self, n):
+        super().__init__(n)
+        self.ids = list(range(n))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.ids)
+
+    def __getitem__(self, i):
+        return self.ids[i]
+
+
+class Shift:
+    by = 0
+
+    def set_epoch(self, epoch):
+        self.by = 100 * epoch
+
+    def __call__(self, ids):
+        return torch.tensor(ids) + self.by
+
+
+class Shifted(Ids):
+    def __init__(self, n):
+        super().__init__(n)
+        self.shift = Shift()
+
+    def __getitem__(self, i):
+        return self.shift(i)
+
+
+class Scheduled(Ids):
+    by = 0
+
+    def set_epoch(self, epoch, epochs):
+        self.by = epoch / epochs
+
+    def __getitem__(self, i):
+        return i + self.by
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (Reshuffled, lambda loader, epoch: loader.dataset.set_epoch(epoch)),
+        (Reshuffled, lambda loader, epoch: None),
+        (Scheduled, lambda loader, epoch: loader.dataset.set_epoch(epoch, 3)),
+        (Shifted, lambda loader, epoch: loader.dataset.shift.set_epoch(epoch)),
+        (Ids, lambda loader, epoch: loader.collate_fn.set_epoch(epoch)),
+    ],
+    ids=["the user's", "another loader's", "two arguments", "on a transform", "on a collate function"],
+)
+def test_a_call_of_set_epoch_that_workers_cannot_repeat_brings_new_ones(kind, call, request):
+    shared = "another" in request.node.name
+    for tag in ("plain", "static"):
+        pl.seed_everything(0)
+        loader = DataLoader(kind(8), 2, num_workers=1, collate_fn=Shift() if kind is Ids else None)
+        hook = pl.callbacks.LambdaCallback(on_train_epoch_start=lambda run, _, on=loader: call(on, run.current_epoch))
+        run = trainer(1, max_epochs=3, options={"static_datasets": tag == "static"}, callbacks=[hook])
+        run.fit(Noisy(tag), loader, DataLoader(loader.dataset if shared else Ids(1), 2, num_workers=1))
+    assert notes("static") == notes("plain")
+
+
+class NotedStream(Shuffled):
+    def set_epoch(self, epoch):
+        pass
+
+    def __iter__(self):
+        note("loaded", pid=os.getpid())
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_workers_are_kept_if_the_trainer_sets_the_epoch(stream):
+    class Follows(Noted):
+        def set_epoch(self, epoch):
+            pass
+
+    data = shard(NotedStream(4)) if stream else Follows(4, "train")
+    trainer(1, max_epochs=3, options=STATIC).fit(Validating(), DataLoader(data, 2, num_workers=1))
+    assert len({record["pid"] for record in notes("loaded")} - {os.getpid()}) == 1
+
+
 @pytest.mark.parametrize("fatal", [3, 11, 13], ids=["inside", "at the end", "loading ahead"])
 def test_a_killed_worker_changes_nothing(fatal):
     class Dies(Augmented):
