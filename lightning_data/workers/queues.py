@@ -3,13 +3,14 @@
 multiprocessing hands each message to a feeder thread. For small batches, waking it costs more than loading them.
 """
 
+import math
 import select
 from multiprocessing import queues
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-_PIPE = 60_000  # bytes that can wait in a pipe without blocking the writer
-_ATOMIC = 4000
+_PAGES, _PAGE = 16, 4096  # of a pipe. A message is written atomically, and so never spans two pages
+_LENGTH = 4  # bytes before each message
 
 
 class DirectQueue(queues.Queue):  # type: ignore[type-arg]
@@ -49,5 +50,5 @@ class DirectQueue(queues.Queue):  # type: ignore[type-arg]
 
 
 def direct_queue(context: Any, messages: int) -> DirectQueue:
-    """At most ``messages`` are ever unread in it."""
-    return DirectQueue(min(_ATOMIC, _PIPE // messages), context)
+    """At most ``messages`` are ever unread in it, and these fit without blocking the writer."""
+    return DirectQueue(_PAGE // math.ceil(messages / _PAGES) - _LENGTH, context)
