@@ -13,7 +13,7 @@ from lightning_data.objects.parts import generators_in
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState
 from lightning_data.workers.config import PassSettings
-from lightning_data.workers.fetchers import Fetcher, StreamFetcher
+from lightning_data.workers.fetchers import Fetcher
 
 Init = Callable[[int], None] | None
 
@@ -25,7 +25,7 @@ def only_seeds(worker_init_fn: Init) -> bool:
 
 
 class Renewal:
-    """Runs ``worker_init_fn``, and again for each pass only if it was seen to seed or make a generator."""
+    """Runs ``worker_init_fn``, and again for each pass only if it was seen to seed, draw from or make a generator."""
 
     def __init__(self, fetcher: Fetcher, init: Init, worker: int) -> None:
         self._fetcher, self._worker = fetcher, worker
@@ -41,8 +41,7 @@ class Renewal:
         return list(generators_in((self._fetcher.dataset, self._fetcher.collate_fn)).values())
 
     def _signature(self) -> object:
-        own = isinstance(self._fetcher, StreamFetcher) and fingerprint(RngState.take())  # or each batch is seeded
-        return own, [(id(each), generators.digest(each)) for each in self._generators()]
+        return fingerprint(RngState.take()), [(id(each), generators.digest(each)) for each in self._generators()]
 
     def before_fetch(self, settings: PassSettings | None) -> None:
         """``settings`` come with the first request of a pass."""

@@ -131,6 +131,17 @@ def test_a_wrong_guess_and_a_changed_loader_are_noticed():
     assert seen("static") == seen("plain") and min(seen("static", epoch=3)) == -11
 
 
+def test_a_worker_init_fn_that_draws_does_so_for_each_epoch():
+    def draws(worker):
+        get_worker_info().dataset.offset = np.random.rand()
+
+    for tag in ("plain", "static"):
+        pl.seed_everything(0)
+        loader = DataLoader(Varied(8), 2, num_workers=2, worker_init_fn=draws)
+        trainer(1, max_epochs=3, options={"static_datasets": tag == "static"}).fit(Noisy(tag), loader)
+    assert notes("static") == notes("plain")
+
+
 class Reshuffled(Ids):
     def __init__(self, n):
         super().__init__(n)
