@@ -112,9 +112,11 @@ class CudaFeed:
         return twin
 
     @staticmethod
-    def move_index(index: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def move_index(index: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         """From pageable memory, the host would wait for the device."""
-        return index.pin_memory().to(device, non_blocking=True)
+        if len(index) and not 0 <= index.min() <= index.max() < len(tensor):
+            raise IndexError  # as a gather does on the host. On a GPU it would end the process's use of CUDA
+        return index.pin_memory().to(tensor.device, non_blocking=True)
 
     def close(self) -> None:
         for events, _ in list(self._read):

@@ -31,9 +31,11 @@ def can_gather(dataset: Any, collate_fn: Any) -> bool:
     )
 
 
-def gather(
-    dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = torch.Tensor.to
-) -> list[torch.Tensor] | None:
+def _beside(index: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return index.to(tensor.device)
+
+
+def gather(dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = _beside) -> list[torch.Tensor] | None:
     """The collated batch, or None if it might differ from torch's, or if torch has an error to raise."""
     try:
         while isinstance(dataset, Subset):
@@ -46,7 +48,7 @@ def gather(
         if rows.dtype != np.int64 or rows.ndim != 1 or not all(map(is_simple, dataset.tensors)):
             return None
         index = torch.from_numpy(rows)
-        return [tensor.index_select(0, move(index, tensor.device)) for tensor in dataset.tensors]
+        return [tensor.index_select(0, move(index, tensor)) for tensor in dataset.tensors]
     except (IndexError, RuntimeError, TypeError, ValueError):
         return None
 

@@ -199,3 +199,18 @@ def test_a_small_table_moves_to_the_gpu_once_unless_the_user_would_notice(gpu, m
     gpu.free = 100 if obstacle == "too large" else gpu.free
     run("plain", False), run("run", obstacle != "not static")
     assert seen() == seen("plain") and sum(moves) == (obstacle is None)
+
+
+def test_the_gpu_gathers_no_index_that_is_negative(gpu, monkeypatch):
+    class First(Recorder):
+        def ids(self, batch):
+            return batch[0]
+
+    def select(self, dim, index):
+        assert index.min() >= 0, "a device-side assert"
+        return self[index]
+
+    monkeypatch.setattr(torch.Tensor, "index_select", select)
+    loader = DataLoader(Subset(TensorDataset(torch.arange(12)), range(-2, 2)), 2)
+    trainer(1, options={"static_datasets": True}).fit(First(), loader)
+    assert seen() == [10, 11, 0, 1]
