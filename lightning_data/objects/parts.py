@@ -123,8 +123,12 @@ def may_hold_data(kind: type) -> bool:
 
 def epoch_setters_in(root: object) -> list[Any]:
     """Whatever has a ``set_epoch`` of any signature, transforms and collate functions too."""
-    found = find(root, lambda value: hasattr(type(value), "set_epoch"), lambda value: may_hold_data(type(value)), 24)
-    return [each for each in found.values() if may_hold_data(type(each))]
+
+    def is_data(value: object) -> bool:
+        kind: type = type(value)
+        return may_hold_data(kind)
+
+    return list(find(root, lambda value: hasattr(type(value), "set_epoch") and is_data(value), is_data, 24).values())
 
 
 def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:
