@@ -40,7 +40,8 @@ def _copy_array(array: Any, lean: bool) -> Any:
         plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided
         # A copy on write has no public name. torch refuses one of memory that it does not own.
         if plain and array.nbytes > _LARGE and array.untyped_storage().resizable() and not array.is_pinned():
-            return torch._lazy_clone(array.detach())
+            with suppress(RuntimeError):  # and of shared memory
+                return torch._lazy_clone(array.detach())
         return array.detach().clone()
     if not lean or array.nbytes <= _LARGE:
         return array.copy()
