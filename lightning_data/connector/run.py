@@ -29,6 +29,7 @@ class Placement:
     rank: int = 0
     replicas: int = 1
     split: bool = True
+    distributed: bool = False  # the strategy is, even if it has one rank
 
 
 class SeedSource:
@@ -112,6 +113,7 @@ class Run:
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             warned=self.warned,
+            distributed=place.distributed,
             feed=self.feed,
             **{"options": self.options, **details},
         )

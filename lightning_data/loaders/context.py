@@ -23,6 +23,7 @@ class Context:
     replicas: int = 1
     split: bool = True
     options: DataOptions = field(default_factory=DataOptions)
+    distributed: bool = False  # the strategy is, even if it has one rank
     pad: bool = True
     overfit: bool = False
     own_loop: bool = False  # the user iterates it, not the Trainer

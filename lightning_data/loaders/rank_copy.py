@@ -159,7 +159,8 @@ class RankCopy:
 
     def stop_workers(self) -> None:
         for iterator in list(self._made):
-            stop_workers(iterator)
+            if isinstance(iterator, RankLoaderIter) or not getattr(iterator, "_shutdown", False):  # torch's own note
+                stop_workers(iterator)
         vars(self.loader)[_CACHE] = self._kept = None
         self.config.handover.clear()
 

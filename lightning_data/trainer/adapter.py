@@ -111,7 +111,7 @@ class Adapter:
         chosen = self.trainer._accelerator_connector
         rank, replicas = data_parallel_place(self.trainer.strategy, chosen.is_distributed)
         split = chosen.use_distributed_sampler and (replicas == 1 or bool(self.trainer.distributed_sampler_kwargs))
-        return Placement(rank, replicas, split)
+        return Placement(rank, replicas, split, chosen.is_distributed)
 
     def process(self, loader: Any) -> Any:
         self.lightning.seed_workers(loader, self.trainer.global_rank)

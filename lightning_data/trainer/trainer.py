@@ -48,6 +48,7 @@ class TrainerMixin(TrainerBase):
     _parts: ClassVar[tuple[type, ...]]  # our subclass of each of Lightning's parts
     _loaders: ClassVar[type]
     _call: CallState | None = None
+    _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
     _launching_fit = False  # this process has started ranks for `fit`, and is not one of them
     _results_path: Path | None = None
     _rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
@@ -85,13 +86,14 @@ class TrainerMixin(TrainerBase):
     def _enter(self, name: str, args: Any, kwargs: Any) -> Any:
         stock = getattr(super(), name)
         check_arguments(self._lightning, name, inspect.signature(stock).bind(*args, **kwargs).arguments)
-        self._call = CallState()
+        self._call, self._has_looped = CallState(), False
         try:
             if isinstance(self.strategy.launcher, self._lightning.Launcher):
                 return self._launch(name, lambda: stock(*args, **kwargs))
             return stock(*args, **kwargs)
         finally:
-            move_on()
+            if self._has_looped or self.interrupted:  # the Tuner's trials leave the generator as it was, as on stock
+                move_on()
 
     def _launch(self, name: str, call: Callable[[], Any]) -> Any:
         with launching(self) as path:
@@ -103,7 +105,7 @@ class TrainerMixin(TrainerBase):
             if not path.exists():  # the Tuner ended the run
                 return results
             rows, predictions = read_results(path)
-        self._launching_fit = False
+        self._launching_fit, self._has_looped = False, True
         self.data_connector._record(rows)
         return results if predictions is None else predictions
 
@@ -141,6 +143,7 @@ class TrainerMixin(TrainerBase):
 
     def _run_stage(self) -> Any:
         self._setting_up.close()
+        self._has_looped = True
         results, adapter = super()._run_stage(), self._adapter
         run, fit = adapter.run, adapter.fit_loop
         if self.state.fn == "fit" and fit.resuming is None and fit.tracker is not None:

@@ -27,7 +27,9 @@ def open_feed(adapter: Adapter) -> CudaFeed | None:
 def _looks_at_host_batches(adapter: Adapter) -> bool:
     """Whether code of the user's gets batches before they are moved."""
     steps = adapter.module.training_step, adapter.module.validation_step
-    return _has_hook(adapter, _TRANSFER, "on_before_batch_transfer") or any(map(takes_iterator, steps))
+    return _has_hook(adapter, _TRANSFER, "on_before_batch_transfer") or any(
+        map(takes_iterator, filter(callable, steps))
+    )
 
 
 def _has_hook(adapter: Adapter, *hooks: str) -> bool:

@@ -22,7 +22,7 @@ class Handover:
         left, self._left = self._left, []
         for pool, _ in left:
             pool.stop()
-        return left[-1][1] if left and os.getpid() == self._pid else None
+        return left[-1][1] if left and os.getpid() == self._pid and not left[-1][0].abandoned else None
 
     def clear(self) -> None:
         if (receiver := self.take()) is not None:

@@ -63,6 +63,7 @@ class Pool(_MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
         self._pid, self._stopping = os.getpid(), list[threading.Thread]()
+        self.abandoned = False  # its pinning thread may still read a message
         with _starting, drawing_on_cpu():
             super().__init__(loader)
 
@@ -158,7 +159,7 @@ class Pool(_MultiProcessingDataLoaderIter):
 
     def abandon(self) -> None:
         """Ends the workers without the locks that a dead one may hold."""
-        self._shutdown = True
+        self._shutdown = self.abandoned = True
         for worker in self._workers:
             with suppress(AttributeError):  # a worker that is a thread
                 worker.kill()

@@ -8,14 +8,13 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.worker import _generate_state  # how torch derives a worker's seed for NumPy
 
-from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.objects.parts import generators_in
+from lightning_data.objects.parts import datasets_in, generators_in
 from lightning_data.randomness import generators
-from lightning_data.randomness.global_rng import RngState
 from lightning_data.workers.config import PassSettings
 from lightning_data.workers.fetchers import Fetcher
 
 Init = Callable[[int], None] | None
+_UNSET = object()
 
 
 def only_seeds(worker_init_fn: Init) -> bool:
@@ -25,38 +24,43 @@ def only_seeds(worker_init_fn: Init) -> bool:
 
 
 class Renewal:
-    """Runs ``worker_init_fn``, and again for each pass only if it was seen to seed, draw from or make a generator."""
+    """Runs ``worker_init_fn`` for each pass, after undoing what it set on the datasets and what was drawn."""
 
     def __init__(self, fetcher: Fetcher, init: Init, worker: int) -> None:
-        self._fetcher, self._worker = fetcher, worker
-        self._held = self._generators()
+        self._fetcher, self._init, self._worker, self._unused = fetcher, init, worker, True
+        self._held = list(generators_in((fetcher.dataset, fetcher.collate_fn)).values())
+        self._initialise()
+
+    def _initialise(self) -> None:
         self._states = list(map(generators.get_state, self._held))
-        before = self._signature()
-        if init is not None:
-            init(worker)
-        self._init = init if self._signature() != before else None
-        self._unused = True
+        parts = [] if only_seeds(self._init) else datasets_in(self._fetcher.dataset)
+        before = [(own, dict(own)) for part in parts if (own := getattr(part, "__dict__", None)) is not None]
+        if self._init is not None:
+            self._init(self._worker)
+        self._replaced = [
+            (own, name, old.get(name, _UNSET))
+            for own, old in before
+            for name, value in own.items()
+            if old.get(name, _UNSET) is not value
+        ]
 
-    def _generators(self) -> list[object]:
-        return list(generators_in((self._fetcher.dataset, self._fetcher.collate_fn)).values())
-
-    def _signature(self) -> object:
-        return fingerprint(RngState.take()), [(id(each), generators.digest(each)) for each in self._generators()]
+    def _undo(self) -> None:
+        for own, name, value in self._replaced:
+            own.pop(name, None) if value is _UNSET else own.update({name: value})
+        for generator, state in zip(self._held, self._states, strict=True):
+            generators.set_state(generator, state)
 
     def before_fetch(self, settings: PassSettings | None) -> None:
         """``settings`` come with the first request of a pass."""
         known, unused, self._unused = self._fetcher.settings, self._unused, False
         if settings is None or (unused and settings == known):
             return
-        for generator, state in zip(self._held, self._states, strict=True):
-            generators.set_state(generator, state)
+        self._undo()
         if settings.epochs_told != known.epochs_told:  # the same epoch may have been set again
             self._fetcher.settings = known._replace(epoch_calls=[None] * len(known.epoch_calls))
         self._fetcher.begin_pass(settings)
-        self._states = list(map(generators.get_state, self._held))  # `set_epoch` may have moved them, as in the rank
         self._seed_as_torch_does(settings.seed)
-        if self._init is not None:
-            self._init(self._worker)
+        self._initialise()
 
     def _seed_as_torch_does(self, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)

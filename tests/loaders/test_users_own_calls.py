@@ -331,3 +331,16 @@ def test_a_constructors_own_set_epoch_leaves_later_epochs_to_the_trainer():
 
     trainer(1, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(Recorder(), lambda: DataLoader(Begins()))
     assert by_epoch() == [[0], [1], [2]]
+
+
+def test_ddp_on_one_device_has_a_distributed_sampler_as_on_stock():
+    def fix_the_epoch(trainer):
+        assert isinstance(trainer.train_dataloader.batch_sampler.sampler, DistributedSampler)
+        trainer.train_dataloader.sampler.set_epoch(7)
+        trainer.train_dataloader.batch_sampler.batch_size = 2 + trainer.current_epoch
+
+    strategy = pl.strategies.DDPStrategy(start_method="fork")
+    trainer(1, strategy, max_epochs=2, callbacks=at_epoch_start(fix_the_epoch)).fit(
+        Recorder(), DataLoader(Ids(12), 4, True)
+    )
+    assert seen(epoch=0) == seen(epoch=1) != list(range(12)) and list(map(len, batches())) == [2] * 6 + [3] * 4

@@ -171,3 +171,10 @@ def test_a_run_that_assigns_a_generator_resumes_exactly(hook):
         run = trainer(1, max_epochs=3, callbacks=[save_every(1), pl.callbacks.LambdaCallback(**{hook: assign})])
         run.fit(Recorder(tag), DataLoader(Ids(12), 4, shuffle=True), ckpt_path=path)
     assert seen() == seen("whole")[16:]
+
+
+def test_the_tuners_trials_leave_the_generator_as_it_was():
+    model, before = Recorder(), torch.get_rng_state()
+    model.lr = 0.1
+    pl.tuner.Tuner(trainer(1)).lr_find(model, DataLoader(Ids(4), shuffle=True), num_training=4)
+    assert torch.equal(torch.get_rng_state(), before)

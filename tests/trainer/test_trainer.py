@@ -104,3 +104,10 @@ def test_a_step_that_takes_the_iterator():
     trainer().fit(Fetches(), DataLoader(Ids(8)))
     trainer().test(Fetches(), DataLoader(Ids(4)), verbose=False)
     assert_once(seen(), [*range(8), *range(4)])
+
+
+def test_a_step_that_is_switched_off_with_none():
+    model = Recorder()
+    model.validation_step = None
+    trainer(1).fit(model, DataLoader(Ids(2)))
+    assert seen() == [0, 1]

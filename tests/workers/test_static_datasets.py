@@ -131,9 +131,12 @@ def test_a_wrong_guess_and_a_changed_loader_are_noticed():
     assert seen("static") == seen("plain") and min(seen("static", epoch=3)) == -11
 
 
-def test_a_worker_init_fn_that_draws_does_so_for_each_epoch():
+@pytest.mark.parametrize(
+    "value", [lambda: np.random.rand(), lambda: get_worker_info().seed % 99], ids=["a draw", "its seed"]
+)
+def test_a_worker_init_fn_runs_for_each_epoch_on_the_dataset_as_it_was(value):
     def draws(worker):
-        get_worker_info().dataset.offset = np.random.rand()
+        get_worker_info().dataset.offset += value()
 
     for tag in ("plain", "static"):
         pl.seed_everything(0)

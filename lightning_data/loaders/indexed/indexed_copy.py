@@ -14,7 +14,7 @@ from lightning_data.loaders.indexed.stand_ins import RankBatchSampler, RankSampl
 from lightning_data.loaders.rank_copy import MAKE_ITERATOR, Passes, RankCopy, has_own_iterator
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.copies import shallow_copy
-from lightning_data.objects.parts import generators_in, has_own_iter, has_state
+from lightning_data.objects.parts import has_own_iter, has_state
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import BatchPlan, Tail
 from lightning_data.order.tails import cut_again, fill
@@ -24,7 +24,6 @@ from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.open_files import read_only_files
-from lightning_data.workers.renewal import only_seeds
 from lightning_data.workers.resident import resident_iterator
 from lightning_data.workers.starting import drawing_on_cpu, worker_context
 from lightning_data.workers.worker import SampleWorker, StatefulSampleWorker
@@ -106,7 +105,13 @@ class IndexedCopy(RankCopy):
         if own.get("sampler") is source.sampler:
             own["sampler"] = order.sampler
         if not order.dealt and not has_own_iter(self.loader) and not has_own_iterator(self.loader):
-            return  # only our iterator reads them
+            if not order.split_on_stock:
+                return  # only our iterator reads them
+            if source.batcher is not None:  # all batches are this rank's, so the user's class can make them
+                own["batch_sampler"] = order.batcher = shallow_copy(source.batcher)
+                order.batcher.sampler = RankSampler(order.sampler, self.passes)
+                own["sampler"] = order.batcher.sampler if own["sampler"] is order.sampler else own["sampler"]
+                return
         whole: StandIn
         if source.slot == "sampler":
             whole = RankSampler(order.sampler, self.passes)
@@ -134,12 +139,6 @@ class IndexedCopy(RankCopy):
         parts = self.loader, self.config, self.passes.take
         if not self.passes.listeners.parts and (resident := resident_iterator(*parts)) is not None:
             return resident
-        if (
-            self.passes.listeners.parts
-            and not only_seeds(self.loader.worker_init_fn)
-            and generators_in(self.loader.dataset)
-        ):
-            return None  # `set_epoch` may draw from a generator that the worker has replaced
         return AheadLoaderIter(*parts, kept=True) if self.loader.num_workers else None
 
     def _start_iterator(self) -> Any:

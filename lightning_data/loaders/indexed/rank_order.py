@@ -42,7 +42,7 @@ class RankOrder:
 
     def __init__(self, source: IndexSource, dataset: object, decoy: object, context: Context) -> None:
         self.source, self._dataset, self._decoy, self._context = source, dataset, decoy, context
-        self.sampler = source.sampler
+        self.sampler, self.batcher = source.sampler, source.batcher
         if context.overfit and isinstance(self.sampler, RandomSampler):
             self.sampler = SequentialSampler(self.sampler.data_source)
         self.tail = Tail.PAD if context.pad else Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
@@ -56,7 +56,7 @@ class RankOrder:
         self.listeners.watch(samplers_in(decoy, source.whole))
 
     def _whole_layout(self) -> Layout:
-        batcher, context = self.source.batcher, self._context
+        batcher, context = self.batcher, self._context
         if batcher is None:
             return Layout(batching=False, divisible=self.source.slot == "batch_sampler")
         # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
@@ -77,6 +77,12 @@ class RankOrder:
     def dealt(self) -> bool:
         """Ranks take their shares of one order."""
         return self.layout.replicas > 1
+
+    @property
+    def split_on_stock(self) -> bool:
+        """Whether stock Lightning would put a `DistributedSampler` in, as it does under DDP on one device."""
+        context = self._context
+        return context.distributed and context.split and context.replicas == 1 and self.distributed_sampler is None
 
     @property
     def distributed_sampler(self) -> Any:
