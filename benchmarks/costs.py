@@ -88,7 +88,7 @@ def plumbing():
             "lightning_data.ranks.distributed.connect_locally", lambda *_: None, stream, devices=2, strategy="ddp_fork"
         ),
         "plumbing: time without direct queues / with": slowdown(
-            "lightning_data.workers.starting.direct_queue",
+            "lightning_data.workers.processes.starting.direct_queue",
             lambda context, _: context.Queue(),
             DataLoader(Trivial(4000), num_workers=2),
         ),

@@ -24,7 +24,7 @@ from benchmarks.__main__ import spread
 from benchmarks.contenders import timed_fit
 from benchmarks.epochs import TimesEpochs
 from benchmarks.workloads import Trivial
-from lightning_data.workers import cuda
+from lightning_data.workers.transport import cuda
 
 CLASSES = 10
 TO_TENSOR = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]

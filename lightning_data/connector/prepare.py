@@ -42,7 +42,7 @@ from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
 from lightning_data.workers.config import WorkerConfig
-from lightning_data.workers.renewal import only_seeds
+from lightning_data.workers.processes.renewal import only_seeds
 
 Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 

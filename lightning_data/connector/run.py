@@ -19,7 +19,7 @@ from lightning_data.ranks.node import Node, on_node
 from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
-from lightning_data.workers.cuda import CudaFeed
+from lightning_data.workers.transport.cuda import CudaFeed
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lightning_data.options import DataOptions
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
-from lightning_data.workers.cuda import CudaFeed
+from lightning_data.workers.transport.cuda import CudaFeed
 
 Stage = Literal["train", "val", "test", "predict"]
 

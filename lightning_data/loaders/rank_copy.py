@@ -15,8 +15,8 @@ from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.parts import epoch_setters_in, has_own_iter
 from lightning_data.workers.config import LoaderPass, WorkerConfig
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.pool import started_here, stop_workers
-from lightning_data.workers.shipping import LoaderIterator, Restarted
+from lightning_data.workers.processes.pool import started_here, stop_workers
+from lightning_data.workers.processes.shipping import LoaderIterator, Restarted
 from lightning_data.workers.streamed import StreamLoaderIter
 
 MAKE_ITERATOR = "_get_iterator"  # private, but the one seam between a loader's `__iter__` and its workers

@@ -10,8 +10,8 @@ from lightning_data.loaders.context import Context
 from lightning_data.loaders.position import RESUME_CURE
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.pool import stop_workers
-from lightning_data.workers.shipping import LoaderIterator
+from lightning_data.workers.processes.pool import stop_workers
+from lightning_data.workers.processes.shipping import LoaderIterator
 
 _QUIET_SKIP = 2.0  # seconds of skipping before a progress bar shows
 

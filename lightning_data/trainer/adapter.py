@@ -15,10 +15,10 @@ from lightning_data.ranks.connect import data_parallel_place, timeout_of
 from lightning_data.trainer.names import Lightning
 
 if TYPE_CHECKING:
-    from lightning_data.trainer.epoch_loop import EpochLoopMixin
-    from lightning_data.trainer.evaluation_loop import EvaluationLoopMixin
-    from lightning_data.trainer.fit_loop import FitLoopMixin
-    from lightning_data.trainer.results import ResultsMixin
+    from lightning_data.trainer.loops.epoch_loop import EpochLoopMixin
+    from lightning_data.trainer.loops.evaluation_loop import EvaluationLoopMixin
+    from lightning_data.trainer.loops.fit_loop import FitLoopMixin
+    from lightning_data.trainer.loops.results import ResultsMixin
     from lightning_data.trainer.trainer import TrainerMixin
 
 

@@ -11,12 +11,12 @@ from lightning_data.options import DataOptions
 from lightning_data.trainer.arguments import TrainerArguments, with_arguments_of
 from lightning_data.trainer.checkpoints import CheckpointsMixin
 from lightning_data.trainer.combined_loader import LoadersMixin
-from lightning_data.trainer.epoch_loop import EpochLoopMixin
-from lightning_data.trainer.evaluation_loop import EvaluationLoopMixin
-from lightning_data.trainer.fit_loop import FitLoopMixin
+from lightning_data.trainer.loops.epoch_loop import EpochLoopMixin
+from lightning_data.trainer.loops.evaluation_loop import EvaluationLoopMixin
+from lightning_data.trainer.loops.fit_loop import FitLoopMixin
+from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
+from lightning_data.trainer.loops.results import ResultsMixin
 from lightning_data.trainer.names import Lightning
-from lightning_data.trainer.prediction_loop import PredictionLoopMixin
-from lightning_data.trainer.results import ResultsMixin
 from lightning_data.trainer.starting import ConnectorMixin
 from lightning_data.trainer.trainer import TrainerMixin, entry
 

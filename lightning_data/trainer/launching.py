@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
-from lightning_data.workers.open_files import read_only_files, reopen
-from lightning_data.workers.shipping import Shipper
+from lightning_data.workers.processes.open_files import read_only_files, reopen
+from lightning_data.workers.processes.shipping import Shipper
 
 
 class _Parcel:

@@ -19,8 +19,8 @@ from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.arguments import check_arguments
 from lightning_data.trainer.launching import launching, leave_results, read_results
 from lightning_data.trainer.loader_hooks import LoaderHooks
+from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.names import Lightning, TrainerBase
-from lightning_data.trainer.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.saving import state_of
 
 F = TypeVar("F", bound=Callable[..., Any])

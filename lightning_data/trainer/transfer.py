@@ -8,8 +8,8 @@ import torch
 
 from lightning_data.objects.overrides import override_method
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.trainer.evaluating import takes_iterator
-from lightning_data.workers.cuda import CudaFeed, feed_for
+from lightning_data.trainer.loops.evaluating import takes_iterator
+from lightning_data.workers.transport.cuda import CudaFeed, feed_for
 
 _TRANSFER = "transfer_batch_to_device"
 

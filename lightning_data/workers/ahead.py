@@ -9,7 +9,7 @@ from itertools import chain, islice
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass
 from lightning_data.workers.indexed import IndexedLoaderIter
-from lightning_data.workers.pool import WorkerDiedError
+from lightning_data.workers.processes.pool import WorkerDiedError
 
 
 class AheadLoaderIter(IndexedLoaderIter):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from lightning_data.options import DataOptions
 from lightning_data.report.stats import LoaderStats
-from lightning_data.workers.cuda import CudaFeed
-from lightning_data.workers.handover import Handover
+from lightning_data.workers.processes.handover import Handover
+from lightning_data.workers.transport.cuda import CudaFeed
 
 EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of `set_epoch`
 

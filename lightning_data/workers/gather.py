@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from lightning_data.workers.stacking import torch_stacks
+from lightning_data.workers.transport.stacking import torch_stacks
 
 
 def is_torch_subset(dataset: Any) -> bool:

@@ -12,8 +12,8 @@ from lightning_data.workers.errors import name_samples
 from lightning_data.workers.fetchers import Fetcher, FetcherParts, IndexFetcher
 from lightning_data.workers.gather import can_gather, gather
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.pool import WorkerDiedError
-from lightning_data.workers.worker import IDLE
+from lightning_data.workers.processes.pool import WorkerDiedError
+from lightning_data.workers.processes.worker import IDLE
 
 
 def _with_following(requests: Iterator[FetchRequest], workers: int) -> Iterator[FetchRequest]:

@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader
 from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, WorkerConfig
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.fetchers import Fetcher, FetcherParts
-from lightning_data.workers.open_files import Offsets, read_only_files
-from lightning_data.workers.pool import Pool, WorkerDiedError, stop_workers
-from lightning_data.workers.shipping import LoaderIterator
-from lightning_data.workers.slabs import Receiver
-from lightning_data.workers.starting import drawing_on_cpu, pool_context
-from lightning_data.workers.worker import IDLE, Worker, identity
+from lightning_data.workers.processes.open_files import Offsets, read_only_files
+from lightning_data.workers.processes.pool import Pool, WorkerDiedError, stop_workers
+from lightning_data.workers.processes.shipping import LoaderIterator
+from lightning_data.workers.processes.starting import drawing_on_cpu, pool_context
+from lightning_data.workers.processes.worker import IDLE, Worker, identity
+from lightning_data.workers.transport.slabs import Receiver
 
 _TRIES = 3
 

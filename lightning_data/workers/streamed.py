@@ -7,8 +7,8 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.workers.config import Delivery, FetchRequest, StreamState, WorkerState
 from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, Fetcher, FetcherParts, StreamFetcher
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.open_files import Offsets
-from lightning_data.workers.pool import WorkerDiedError, WorkerTimeoutError
+from lightning_data.workers.processes.open_files import Offsets
+from lightning_data.workers.processes.pool import WorkerDiedError, WorkerTimeoutError
 
 
 class StreamLoaderIter(RankLoaderIter):

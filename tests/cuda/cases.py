@@ -11,7 +11,7 @@ import torchmetrics
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_data.workers import cuda
+from lightning_data.workers.transport import cuda
 from tests.kit import Ids, save_every, trainer
 
 cuda._ENABLED = os.environ.get("CUDA_FEED") == "on"  # here, so that spawned ranks get it too

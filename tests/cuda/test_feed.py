@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.loaders.context import Context
 from lightning_data.trainer import transfer
-from lightning_data.workers.cuda import CudaFeed
+from lightning_data.workers.transport.cuda import CudaFeed
 from tests.kit import Ids, Recorder, seen, trainer
 
 DEVICE = torch.device("cpu")

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from lightning_data.workers.queues import direct_queue
+from lightning_data.workers.processes.queues import direct_queue
 
 
 @pytest.mark.parametrize("messages", [4, 16, 17, 24, 42, 160])

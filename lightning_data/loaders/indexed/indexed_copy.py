@@ -23,10 +23,10 @@ from lightning_data.workers.config import LoaderPass, PassSettings
 from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.open_files import read_only_files
+from lightning_data.workers.processes.open_files import read_only_files
+from lightning_data.workers.processes.starting import drawing_on_cpu, worker_context
+from lightning_data.workers.processes.worker import SampleWorker, StatefulSampleWorker
 from lightning_data.workers.resident import resident_iterator
-from lightning_data.workers.starting import drawing_on_cpu, worker_context
-from lightning_data.workers.worker import SampleWorker, StatefulSampleWorker
 
 
 class IndexPasses(Passes):

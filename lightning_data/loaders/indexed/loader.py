@@ -26,7 +26,7 @@ from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.renewal import only_seeds
+from lightning_data.workers.processes.renewal import only_seeds
 
 _CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
 

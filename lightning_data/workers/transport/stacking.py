@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map  # documented, but not exported
 
 from lightning_data.memory.views import is_plain
-from lightning_data.workers.slabs import Slab, Supply
+from lightning_data.workers.transport.slabs import Slab, Supply
 
 LARGE = 2**17  # bytes from which data is used where it lies instead of being copied out
 MOST_SLABS = 32  # that one batch's tensors get for themselves

@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.trainer import even_metrics
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.building import Builder
-from lightning_data.trainer.evaluating import Evaluating, takes_iterator
+from lightning_data.trainer.loops import even_metrics
+from lightning_data.trainer.loops.evaluating import Evaluating, takes_iterator
+from lightning_data.trainer.loops.results import ResultsMixin
+from lightning_data.trainer.loops.uneven_gather import guarding_epoch_end, padding_gathers
 from lightning_data.trainer.names import EvaluationLoopBase
-from lightning_data.trainer.results import ResultsMixin
-from lightning_data.trainer.uneven_gather import guarding_epoch_end, padding_gathers
 
 
 class EvaluationLoopMixin(EvaluationLoopBase):

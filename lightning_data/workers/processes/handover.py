@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from lightning_data.workers.pool import Pool
-from lightning_data.workers.slabs import Receiver
+from lightning_data.workers.processes.pool import Pool
+from lightning_data.workers.transport.slabs import Receiver
 
 
 class Handover:

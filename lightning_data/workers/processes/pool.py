@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
 
-from lightning_data.workers.starting import drawing_on_cpu
-from lightning_data.workers.transport import Lost
+from lightning_data.workers.processes.starting import drawing_on_cpu
+from lightning_data.workers.transport.messages import Lost
 
 _NICER = 10
 _LOOK_EVERY = 0.1  # seconds; torch looks every five

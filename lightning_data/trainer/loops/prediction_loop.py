@@ -13,9 +13,9 @@ from lightning_data.objects.overrides import override_method
 from lightning_data.objects.pickling import CopyingPickler
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.building import Builder
-from lightning_data.trainer.evaluating import Evaluating, takes_iterator
+from lightning_data.trainer.loops.evaluating import Evaluating, takes_iterator
+from lightning_data.trainer.loops.uneven_gather import padding_gathers
 from lightning_data.trainer.names import PredictionLoopBase
-from lightning_data.trainer.uneven_gather import padding_gathers
 
 Kept = list[tuple[int, Any]]  # of one loader: places in its order, and predictions
 

@@ -11,7 +11,7 @@ from lightning_data.checkpoint.tracker import Tracker
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.building import Builder
 from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
-from lightning_data.trainer.epoch_length import EpochLength
+from lightning_data.trainer.loops.epoch_length import EpochLength
 from lightning_data.trainer.names import FitLoopBase
 from lightning_data.trainer.resuming import Resuming
 

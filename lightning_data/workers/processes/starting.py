@@ -13,14 +13,14 @@ from typing import Any
 
 import torch.multiprocessing
 
-from lightning_data.workers.forking import Launcher
-from lightning_data.workers.queues import direct_queue
+from lightning_data.workers.processes.forking import Launcher
+from lightning_data.workers.processes.queues import direct_queue
 
 _FEW = 2  # workers, for which a launcher would save the rank less than it costs
 
 # Only these, and only if in use. Another module may make a generator on import, which all workers would then share.
 _PRELOADED = (
-    "lightning_data.workers.worker",
+    "lightning_data.workers.processes.worker",
     "lightning_data.trainer.for_pytorch_lightning",
     "lightning_data.trainer.for_lightning",
     "torchvision",

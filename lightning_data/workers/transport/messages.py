@@ -18,8 +18,8 @@ import torch
 
 from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
 from lightning_data.objects.pickling import ReturningPickler
-from lightning_data.workers.slabs import Slab, Supply, receivers
-from lightning_data.workers.stacking import LARGE, MOST_SLABS, Stacker
+from lightning_data.workers.transport.slabs import Slab, Supply, receivers
+from lightning_data.workers.transport.stacking import LARGE, MOST_SLABS, Stacker
 
 _INLINE = 3000
 _WASTE = 8  # a view of a storage this many times its size is sent alone

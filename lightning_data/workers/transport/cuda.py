@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 from lightning_data.objects.containers import children, rebuilt
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.workers.gather import is_simple
-from lightning_data.workers.stacking import LARGE
+from lightning_data.workers.transport.stacking import LARGE
 
 _ENABLED = False  # this module has run only against stand-ins for CUDA's streams and events
 _LOCKED_SHARE = 0.25  # of the machine's memory, for all its GPUs

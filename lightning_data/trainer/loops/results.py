@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torchmetrics import Metric
 
-from lightning_data.trainer import even_metrics
 from lightning_data.trainer.adapter import Adapter
+from lightning_data.trainer.loops import even_metrics
 from lightning_data.trainer.names import ResultsBase
 
 _SETTINGS = ("name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")

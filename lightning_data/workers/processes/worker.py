@@ -13,11 +13,11 @@ from lightning_data.objects.pickling import UnpicklableError
 from lightning_data.workers.config import FetchRequest
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.fetchers import Fetcher, SampleFetcher
-from lightning_data.workers.forking import end_with_parent
-from lightning_data.workers.open_files import Offsets, reopen
-from lightning_data.workers.renewal import Renewal
-from lightning_data.workers.shipping import Shipper, arrive
-from lightning_data.workers.transport import Sender
+from lightning_data.workers.processes.forking import end_with_parent
+from lightning_data.workers.processes.open_files import Offsets, reopen
+from lightning_data.workers.processes.renewal import Renewal
+from lightning_data.workers.processes.shipping import Shipper, arrive
+from lightning_data.workers.transport.messages import Sender
 
 IDLE = -1
 

@@ -1,0 +1,1 @@
+"""Our subclasses of Lightning's loops, and what keeps their logs and metrics exact."""
