@@ -68,6 +68,8 @@ def draw(seed, comparison):
     if len(p.val) > 1:
         padded = ["min_size", "max_size_cycle"] if ranks == 1 else []  # several ranks evaluate these inexactly
         p.val_as = dice.pick("list", "dict", "sequential", "max_size", *padded)
+        if ranks > 1 and p.val_as == "max_size" and any(loader.kind in STREAMS for loader in p.val):
+            p.val_as = "sequential"  # and this too
     p.flags = draw_flags(dice, p)
     p.callbacks = draw_callbacks(dice, p)
     p.scheduler = dice.pick(None, "step", "epoch", "plateau" if p.val else None)

@@ -141,8 +141,10 @@ def draw_save(program, events):
         # Lightning does not restore the learning rate of weight averaging, which begins in epoch 1.
         if event["event"] == "save" and not ("average weights" in program.callbacks and event["epoch"]):
             by_saver[event["file"].split("-")[0]].append(n)
+    if not by_saver:
+        pytest.skip("the run stops before its first save")
     dice = random.Random(program.seed)
-    return dice.choice(by_saver[dice.choice([*by_saver, "steps"])])
+    return dice.choice(by_saver[dice.choice([*by_saver, *["steps"] * ("steps" in by_saver)])])
 
 
 @seeds(20)
