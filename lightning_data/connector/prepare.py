@@ -173,7 +173,9 @@ def _copy_stream(
         return None  # torch's iterator splits and seeds these by their type
     config = _worker_config(loader, context, wrap_init=partial(WatchedInit, splitters) if splitters else None)
     sources = [loader.dataset, *(splitter.source for splitter in splitters)]
-    if holds_iterator(sources) or any(map(has_state, sources)) or not only_seeds(loader.worker_init_fn):
+    if config.static and (
+        holds_iterator(sources) or any(map(has_state, sources)) or not only_seeds(loader.worker_init_fn)
+    ):
         config = replace(config, static=False)  # a new worker would start it from another place than a kept one
     return RankCopy(loader, config, Passes(listeners), sources[1:])
 

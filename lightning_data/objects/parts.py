@@ -159,14 +159,15 @@ def direct_generators(parts: list[Any]) -> list[Any]:
     return list({id(value): value for value in held if is_generator(value)}.values())
 
 
+def is_plain_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, Dataset | DataLoader | io.IOBase)
+
+
 def holds_iterator(stream: object) -> bool:
     """Whether its passes may be windows on one iterator, so that each begins where the one before it ended."""
-
-    def is_running(value: object) -> bool:
-        return isinstance(value, Iterator) and not isinstance(value, Dataset | DataLoader | io.IOBase)
 
     def enter(value: object) -> bool:
         kind: type = type(value)
         return may_hold_data(kind) and not isinstance(value, DataLoader)
 
-    return bool(find(stream, is_running, enter, depth=8))
+    return bool(find(stream, is_plain_iterator, enter, depth=8))

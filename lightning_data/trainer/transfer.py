@@ -9,18 +9,19 @@ import torch
 from lightning_data.objects.overrides import override_method
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.loops.evaluating import takes_iterator
-from lightning_data.workers.transport.cuda import CudaFeed, feed_for
+from lightning_data.workers.transport.cuda import CudaFeed, has_feed
 
 _TRANSFER = "transfer_batch_to_device"
 
 
 def open_feed(adapter: Adapter) -> CudaFeed | None:
     run = adapter.run
-    feed = feed_for(adapter.device, not _looks_at_host_batches(adapter)) if run.options.fast_paths else None
-    if feed is not None:
-        run.scope.callback(feed.close)
-        if not _has_hook(adapter, _TRANSFER):
-            run.scope.enter_context(override_method(adapter.module, _TRANSFER, partial(_transfer, feed)))
+    if not (run.options.fast_paths and has_feed(adapter.device)):
+        return None
+    feed = CudaFeed(adapter.device, moves_datasets=not _looks_at_host_batches(adapter))
+    run.scope.callback(feed.close)
+    if not _has_hook(adapter, _TRANSFER):
+        run.scope.enter_context(override_method(adapter.module, _TRANSFER, partial(_transfer, feed)))
     return feed
 
 

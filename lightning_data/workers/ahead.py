@@ -17,8 +17,9 @@ class AheadLoaderIter(IndexedLoaderIter):
     _rest: Iterator[FetchRequest] = iter(())  # of this pass
 
     def _begin_pass(self) -> None:
+        """A sampler of the user's, whose order is not guessed, is asked as far as it would be without us."""
         out, guessed, self._guessed = self._requests.out, self._guessed, 0
-        requests = self._limited(self._pass, self._pass.most)
+        requests = self._limited(self._pass, self._pass.most if self._pass.guess_next else None)
         head = list(islice(requests, guessed))
         if self._inner is not None and 0 < guessed == len(out) == len(head) and all(map(_same, head, out)):
             self._follow(requests)
@@ -32,8 +33,7 @@ class AheadLoaderIter(IndexedLoaderIter):
         self._requests.out.clear()
 
     def _limited(self, link: LoaderPass, most: int | None) -> Iterator[FetchRequest]:
-        """A sampler of the user's is asked as far as it would be without us."""
-        return islice(self._with_settings(self._requests_of(link), link), most if link.guess_next else None)
+        return islice(self._with_settings(self._requests_of(link), link), most)
 
     def _follow(self, requests: Iterator[FetchRequest]) -> None:
         self._rest = requests
@@ -43,7 +43,7 @@ class AheadLoaderIter(IndexedLoaderIter):
         if link.guess_next is not None:
             following = link.guess_next()
             self._inner.next_goes_to_first_worker()
-            for request in islice(self._with_settings(self._requests_of(following), following), link.most):
+            for request in self._limited(following, link.most):
                 self._guessed += 1
                 yield request
 

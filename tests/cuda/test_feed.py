@@ -94,7 +94,7 @@ def gpu(monkeypatch):
     for owner, replacements in ((torch.cuda, cuda), (torch.Tensor, tensor)):
         for name, replacement in replacements.items():
             monkeypatch.setattr(owner, name, replacement)
-    monkeypatch.setattr(transfer, "feed_for", lambda device, moves: CudaFeed(device, moves))
+    monkeypatch.setattr(transfer, "has_feed", lambda device: True)
     yield gpu
     gc.collect()
 

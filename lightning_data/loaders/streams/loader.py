@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from io import IOBase
 from operator import length_hint
 from typing import Any
-
-from torch.utils.data import Dataset
 
 from lightning_data.loaders.batch import BatchIterator
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
@@ -25,6 +22,7 @@ from lightning_data.objects.parts import (
     generators_in,
     has_own_iter,
     has_state,
+    is_plain_iterator,
     is_torch_loader,
     samplers_in,
 )
@@ -186,6 +184,6 @@ class StreamLoader(PreparedLoader):
 
 
 def _is_running(value: object) -> bool:
-    if not isinstance(value, Iterator) or isinstance(value, Dataset | IOBase):
+    if not is_plain_iterator(value):
         return False
     return type(value).__module__ != "builtins" or bool(getattr(value, "gi_frame", length_hint(value, 1)))

@@ -26,8 +26,8 @@ _LOCKED_SHARE = 0.25  # of the machine's memory, for all its GPUs
 _RESIDENT_SHARE = 0.1  # of the GPU's free memory, for one dataset
 
 
-def feed_for(device: torch.device, moves_datasets: bool) -> "CudaFeed | None":
-    return CudaFeed(device, moves_datasets) if _ENABLED and device.type == "cuda" else None
+def has_feed(device: torch.device) -> bool:
+    return _ENABLED and device.type == "cuda"
 
 
 class CudaFeed:
