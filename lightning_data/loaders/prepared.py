@@ -15,6 +15,7 @@ from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.position import RESUME_CURE, PassEnd, Position
 from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator
 from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import has_state, is_torch_loader, length_of
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.processes.pool import stop_workers
@@ -98,7 +99,7 @@ class PreparedLoader(ABC):
         try:
             holder.load_state_dict(SavedState.loads(end.state).state)
         except Exception as error:
-            error.add_note(f"While giving {self.name} the state that it had in the checkpoint. {RESUME_CURE}")
+            add_note(error, f"While giving {self.name} the state that it had in the checkpoint. {RESUME_CURE}")
             raise
 
     def length(self) -> int | None:

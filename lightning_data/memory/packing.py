@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 from torch.utils.data import Dataset
 
 from lightning_data.memory.records import ATOMS, pickles_plainly
-from lightning_data.memory.segment import Segment, Writer, map_file, new_file, written
+from lightning_data.memory.segment import Segment, Writer, byte_bounds, map_file, new_file, written
 from lightning_data.memory.views import (
     SharedList,
     array_at,

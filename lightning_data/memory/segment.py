@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.reduction import DupFd, ForkingPickler
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import psutil
+from typing_extensions import Self
 
 from lightning_data.memory import memfd
 
@@ -56,6 +57,15 @@ def _reduce(segment: Segment) -> Any:
 
 
 ForkingPickler.register(Segment, _reduce)
+
+
+def byte_bounds(array: Any) -> tuple[int, int]:
+    """The addresses that an array spans. NumPy 1 and 2 have this under different names."""
+    first = array.ctypes.data
+    if not array.size:
+        return first, first
+    reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return first + sum(min(each, 0) for each in reach), first + sum(max(each, 0) for each in reach) + array.itemsize
 
 
 def pristine_segment(start: int, stop: int) -> Segment | None:

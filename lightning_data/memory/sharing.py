@@ -56,7 +56,7 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     if node.ranks == 1:
         return _receive(build())
     caller = sys._getframe(1)  # `inspect.stack` would read every frame's source
-    call = f"{caller.f_code.co_qualname}:{caller.f_lineno}:{_identity(partial(factory, *args, **kwargs))}"
+    call = f"{caller.f_code.co_name}:{caller.f_lineno}:{_identity(partial(factory, *args, **kwargs))}"
     node.calls[call] += 1
     doing = f"`share({getattr(factory, '__qualname__', type(factory).__name__)})`"
     fd = once_per_node(node, f"{call}/{node.calls[call]}", build, partial(describe_failure, node.rank, doing))

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 
 from lightning_data.memory.records import ATOMS, Changes, Path
-from lightning_data.memory.segment import Segment, pristine_segment
+from lightning_data.memory.segment import Segment, byte_bounds, pristine_segment
 
 # Pickles inside a segment refer to it as None.
 _reading: ContextVar[Segment] = ContextVar("segment")

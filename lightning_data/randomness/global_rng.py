@@ -9,10 +9,11 @@ import os
 import random
 import threading
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from lightning_data.objects.text import from_text, tensor_from_text, to_text
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from lightning_data.objects.notes import add_note
 from lightning_data.ranks.base import RankFailedError, describe_failure
 
 _GRACE = 2.0  # seconds in which a rank may run into the same error by itself
@@ -86,7 +87,7 @@ class Alarm:
         if isinstance(error, dist.DistError):
             return  # a rank died without a word
         text = describe_failure(self._rank, self.doing or "its run", error)
-        error.add_note(f"Raised on rank {self._rank}.")
+        add_note(error, f"Raised on rank {self._rank}.")
         with suppress(RuntimeError):  # the store has gone with its rank
             self._store.compare_set("failure", "", ("!" if self.doing else " ") + text)
             self._store.add("failed", 1)

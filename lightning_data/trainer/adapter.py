@@ -238,7 +238,7 @@ class Adapter:
 
     @property
     def validates_by_time(self) -> bool:
-        return vars(self.trainer)["_val_check_time_interval"] is not None
+        return vars(self.trainer).get("_val_check_time_interval") is not None
 
     def start_validation_clock(self, now: float) -> None:
         vars(self.trainer).update(_train_start_time=now, _last_val_time=now)

@@ -2,9 +2,8 @@
 
 # mypy: disable-error-code="misc, name-defined, assignment"
 
-from typing import Unpack
-
 import lightning.pytorch as pl
+from typing_extensions import Unpack
 
 from lightning_data.options import DataOptions
 from lightning_data.trainer.arguments import TrainerArguments, with_arguments_of

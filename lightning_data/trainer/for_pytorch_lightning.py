@@ -2,9 +2,10 @@
 
 # mypy: disable-error-code="misc, name-defined"
 
-from typing import Any, Unpack
+from typing import Any
 
 import pytorch_lightning as pl
+from typing_extensions import Unpack
 
 from lightning_data.iteration.modes import modes
 from lightning_data.options import DataOptions

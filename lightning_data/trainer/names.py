@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-SUPPORTED = ">=2.6.0,<2.7"
+SUPPORTED = ">=2.4,<2.7"  # those that have been tested
 
 if TYPE_CHECKING:  # to a type checker, a mixin is a subclass of the class that it goes over
     from pytorch_lightning import Trainer as TrainerBase
@@ -92,11 +92,10 @@ _NEEDS = {
 
 # What only instances have, by the path to them from a Trainer.
 ATTRIBUTES = {
-    "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _val_check_time_interval",
+    "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector",
     "_checkpoint_connector": "_loaded_checkpoint",
     "_logger_connector": "_callback_metrics",
-    "fit_loop": f"{_LOOP} _combined_loader_states_to_load _last_train_dl_reload_epoch _restarting"
-    " _loaded_from_state_dict _resuming_from_checkpoint",
+    "fit_loop": f"{_LOOP} _combined_loader_states_to_load _last_train_dl_reload_epoch _restarting",
     "fit_loop.epoch_loop": "_batches_that_stepped _results",
     "test_loop": f"{_LOOP} _results _max_batches _logged_outputs _seen_batches_per_dataloader _stage _trainer_fn"
     " _last_val_dl_reload_epoch",
@@ -105,6 +104,10 @@ ATTRIBUTES = {
 # Those of a CombinedLoader, a fetcher, a module or a strategy, and those that exist only during a run.
 UNCHECKED = "_flattened _iterables _iterator _mode _spec _start_profiler _stop_profiler _current_fx_name _timeout"
 UNCHECKED += " _train_start_time _last_val_time"
+# What came with later versions, by the first that has it.
+SINCE = {
+    (2, 6): {"": "_val_check_time_interval", "fit_loop": "_loaded_from_state_dict _resuming_from_checkpoint"},
+}
 
 
 class Lightning:
@@ -151,7 +154,10 @@ class Lightning:
                 missing.append(f"{path}.{name}")
             else:
                 missing += [f"{path}.{name}.{member}" for member in members.split() if not hasattr(found, member)]
-        for path, names in ATTRIBUTES.items() if trainer is not None else ():
+        version = importlib.import_module(self.package).__version__
+        release = tuple(map(int, version.split(".")[:2]))
+        later = [item for since, names in SINCE.items() if release >= since for item in names.items()]
+        for path, names in [*ATTRIBUTES.items(), *later] if trainer is not None else ():
             owner = trainer
             for step in filter(None, path.split(".")):
                 owner = getattr(owner, step, None)
@@ -159,7 +165,6 @@ class Lightning:
                 f"trainer.{path}.{name}".replace("..", ".") for name in names.split() if not hasattr(owner, name)
             ]
         if missing:
-            version = importlib.import_module(self.package).__version__
             distribution = self.package.split(".")[0].replace("_", "-")
             raise ImportError(
                 f"lightning_data needs {', '.join(missing)}, which {distribution} {version} does not have. Install a"
@@ -176,7 +181,8 @@ class Lightning:
 
 
 def listed_names() -> set[str]:
-    words = (*(need.members for need in _NEEDS.values()), *ATTRIBUTES.values(), UNCHECKED)
+    later = (each for names in SINCE.values() for each in names.values())
+    words = (*(need.members for need in _NEEDS.values()), *ATTRIBUTES.values(), *later, UNCHECKED)
     return {name for each in words for name in each.split()}
 
 

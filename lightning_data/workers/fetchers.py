@@ -1,6 +1,5 @@
 """Turns requests into batches, in a worker or in the rank itself."""
 
-import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import generators_in
 from lightning_data.order.keys import mix, nth
 from lightning_data.randomness import generators
@@ -23,6 +23,10 @@ from lightning_data.workers.threads import Threads
 FetcherParts = tuple[str, Any, Callable[[Any], Any], Sequence[Any], PassSettings]  # the first fields of each
 
 
+def _call(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    return collate_fn(samples)
+
+
 @dataclass(eq=False)
 class Fetcher:
     name: str  # the loader and its rank, for messages
@@ -31,7 +35,7 @@ class Fetcher:
     listeners: Sequence[Any]
     settings: PassSettings
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
-    collating: Callable[[Callable[[Any], Any], Any], Any] = operator.call  # runs `collate_fn`
+    collating: Callable[[Callable[[Any], Any], Any], Any] = _call  # runs `collate_fn`
     _held: list[tuple[Any, int]] | None = None
 
     def __getitem__(self, request: FetchRequest) -> Any:
@@ -59,7 +63,7 @@ class Fetcher:
         return generators.seeded([each for each, _ in self._held], [nth(key, number) >> 1 for _, key in self._held])
 
     def _note(self, error: Exception, what: str) -> None:
-        error.add_note(f"While {what} of {self.name}.")
+        add_note(error, f"While {what} of {self.name}.")
 
 
 @dataclass(eq=False)

@@ -99,7 +99,7 @@ def gathered(events, kind, *keys):
     samples = defaultdict(Counter)
     for event in only(events, kind):
         for n, part in enumerate(event["parts"]):
-            samples[*(event[key] for key in keys), n].update(part)
+            samples[(*(event[key] for key in keys), n)].update(part)
     return dict(samples)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.objects.containers import around_frozen
+from lightning_data.objects.notes import add_note
 from lightning_data.objects.overrides import override_method
 from lightning_data.objects.pickling import CopyingPickler
 from lightning_data.trainer.adapter import Adapter, adapter_of
@@ -40,7 +41,7 @@ class PredictionLoopMixin(PredictionLoopBase):
         try:
             lightning.PredictionLoop.return_predictions.fset(self, False if self.gathers else wanted)
         except lightning.Misconfiguration as error:
-            error.add_note("To get them all the same, pass `Trainer(data=DataOptions(gather_predictions=True))`.")
+            add_note(error, "To get them all the same, pass `Trainer(data=DataOptions(gather_predictions=True))`.")
             raise
 
     def setup_data(self) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning_data.iteration.step_guard import StepGuard, UnevenEvaluationError, cure_for_uneven
 from lightning_data.loaders.context import Context
 from lightning_data.objects.containers import children, rebuilt
+from lightning_data.objects.notes import add_note
 from lightning_data.objects.overrides import override_method
 from lightning_data.trainer.adapter import Adapter
 
@@ -78,9 +79,10 @@ def padding_gathers(adapter: Adapter, context: Context, guard: StepGuard | None 
             except UnevenEvaluationError:
                 raise
             except (RuntimeError, ValueError, IndexError) as error:
-                error.add_note(
+                add_note(
+                    error,
                     f"Each sample of {context.name} is evaluated once, so its batches and ranks are of unequal size. If"
-                    f" this code needs equal ones, {cure_for_uneven(context)}."
+                    f" this code needs equal ones, {cure_for_uneven(context)}.",
                 )
                 raise
 
