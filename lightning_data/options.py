@@ -16,6 +16,7 @@ class DataOptions:
         resume_from_next_epoch: Skip what is left of a checkpoint's epoch, for when the data has changed since.
         static_datasets: Your word that datasets and samplers change only through ``set_epoch`` during ``fit``. Workers
             then live for the whole run, and load the next epoch and validation ahead. The batches are the same.
+        log_wait_share: Give loggers ``data_wait_share`` after each training epoch.
     """
 
     threads: int = 0
@@ -24,6 +25,7 @@ class DataOptions:
     fast_paths: bool = True
     resume_from_next_epoch: bool = False
     static_datasets: bool = False
+    log_wait_share: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -35,6 +35,8 @@ QUIET = {
 
 def trainer(ranks=2, strategy="ddp_fork", options=None, kind=Trainer, **settings):
     os.environ.pop("MASTER_PORT", None)
+    if "TESTS_MASTER_PORT" in os.environ:
+        os.environ["MASTER_PORT"] = os.environ["TESTS_MASTER_PORT"]
     saves = any(isinstance(each, pl.callbacks.Checkpoint) for each in settings.get("callbacks", ()))
     settings = {**QUIET, "enable_checkpointing": saves, **settings}
     if options is not None:
@@ -42,12 +44,12 @@ def trainer(ranks=2, strategy="ddp_fork", options=None, kind=Trainer, **settings
     return kind(devices=ranks, strategy="auto" if ranks == 1 and strategy == "ddp_fork" else strategy, **settings)
 
 
-def note(tag, **record):
+def note(tag, /, **record):
     with open(f"{tag}.jsonl", "a") as file:
         file.write(json.dumps(record) + "\n")
 
 
-def notes(tag, **match):
+def notes(tag, /, **match):
     path = Path(f"{tag}.jsonl")
     records = map(json.loads, path.read_text().splitlines()) if path.exists() else []
     return [record for record in records if all(record[key] == value for key, value in match.items())]
@@ -90,27 +92,39 @@ def python(*arguments, timeout=100, **options):
     return done.stdout
 
 
+def start_ranks(function, ranks=2):
+    """As a scheduler does: each process is one rank of `strategy="ddp"`, and none has started another."""
+
+    def rank(number, port):
+        os.environ.update(LOCAL_RANK=str(number), TESTS_MASTER_PORT=port)
+        function()
+
+    context, port = multiprocessing.get_context("fork"), free_port()
+    processes = [context.Process(target=rank, args=(number, port)) for number in range(ranks)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def wait_for(processes, seconds=40):
+    """Their exit codes, with None for one that hangs."""
+    for process in processes:
+        process.join(seconds)
+    return [process.exitcode for process in processes]
+
+
 def unsupervised(ranks, module, **settings):
     """Each rank catches its error and lives on, so no closed process ends the others' collectives."""
 
-    def rank(number, port, ended):
-        os.environ.update(LOCAL_RANK=str(number))
-        run = trainer(ranks, "ddp", **settings)
-        os.environ.update(MASTER_PORT=port)
+    def rank():
         try:
-            run.fit(Recorder(), module)
+            trainer(ranks, "ddp", **settings).fit(Recorder(), module)
         except Exception as error:
-            note("errors", rank=number, kind=type(error).__name__, text=str(error))
+            note("errors", rank=int(os.environ["LOCAL_RANK"]), kind=type(error).__name__, text=str(error))
         ended.wait(20)
 
-    context, port = multiprocessing.get_context("fork"), free_port()
-    ended = context.Barrier(ranks)
-    processes = [context.Process(target=rank, args=(number, port, ended)) for number in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(25)
-    assert [process.exitcode for process in processes] == [0] * ranks
+    ended = multiprocessing.get_context("fork").Barrier(ranks)
+    assert wait_for(start_ranks(rank, ranks), 25) == [0] * ranks
 
 
 @contextmanager

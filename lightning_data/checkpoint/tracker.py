@@ -172,7 +172,7 @@ class Tracker:
             return self._fixed
         if self._window is None:
             return self._point(ResumePhase.EPOCH_END if self._ending else ResumePhase.EPOCH)
-        if self._loop.is_accumulating() or self._holds_gradients():
+        if self.inside_window():
             return self._window
         if self._step is None:
             return self._point(ResumePhase.BATCH)
@@ -186,6 +186,10 @@ class Tracker:
         if not validation.scheduled:
             return validation.before._replace(phase=ResumePhase.STEP_END)
         return self._after_validation(validation.before) if validation.done else validation.before
+
+    def inside_window(self) -> bool:
+        """Whether gradients are waiting for an optimizer step."""
+        return self._loop.is_accumulating() or self._holds_gradients()
 
     def _after_validation(self, before: ResumePoint) -> ResumePoint:
         """A metric that the validation has updated is about to be reset, or else is none of training's."""

@@ -69,7 +69,8 @@ class DataConnector:
             with run.scope:
                 yield
         except BaseException:
-            self._report_run(Ranks())
+            if not self._reported:
+                self._report_run(Ranks())
             raise
         finally:
             run.ranks = Ranks()

@@ -5,7 +5,7 @@ ranks that have none *replay* another's.
 """
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -37,8 +37,15 @@ class ExactEvaluation:
     """
 
     def __init__(
-        self, loaders: Sequence[PreparedLoader], mode: Mode, limit: float, ranks: Ranks, careful: bool
+        self,
+        loaders: Sequence[PreparedLoader],
+        mode: Mode,
+        limit: float,
+        ranks: Ranks,
+        careful: bool,
+        before_step: Callable[[], None],
     ) -> None:
+        self._before_step = before_step  # on all ranks, also on one that has no batch
         self._loaders, self._mode, self._limit, self._ranks, self._careful = loaders, mode, limit, ranks, careful
         self._communicates = False
         self.guard = StepGuard(ranks, loaders[0].context)
@@ -68,6 +75,7 @@ class ExactEvaluation:
 
     def _guarded(self, step: StepBatch | None, uneven: bool, last: bool = False) -> Iterator[StepBatch]:
         """Runs a step, or waits in its place on a rank that has none."""
+        self._before_step()
         number, checks = self.steps, True
         self.steps += 1
         if step is None:

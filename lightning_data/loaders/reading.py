@@ -1,6 +1,7 @@
 """Reads one pass through whatever the user and the strategy have put around our own iterator."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -9,9 +10,11 @@ from tqdm.auto import tqdm
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.position import RESUME_CURE
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.objects.parts import is_torch_loader
 from lightning_data.workers.config import LoaderPass
 from lightning_data.workers.processes.pool import stop_workers
 from lightning_data.workers.processes.shipping import LoaderIterator
+from lightning_data.workers.processes.sigterm import own_workers_outliving_sigterm
 
 _QUIET_SKIP = 2.0  # seconds of skipping before a progress bar shows
 
@@ -35,9 +38,19 @@ class LoaderReader:
         if self._loader.copy is not None:
             self._loader.copy.arm(self.link)
         started = perf_counter()
-        self._iterator = iter(self._loader.outer)
+        with self._starting_workers():
+            self._iterator = iter(self._loader.outer)
         self._stats.passes += 1
         self._waited(perf_counter() - started)
+
+    def _starting_workers(self) -> AbstractContextManager[None]:
+        """A generator starts them only with its first batch."""
+        own_pool = self._loader.copy is None and self._opening == self._stats.workers > 0
+        return (
+            own_workers_outliving_sigterm(self._loader.loader)
+            if own_pool and is_torch_loader(self._loader.loader)
+            else nullcontext()
+        )
 
     def _waited(self, seconds: float) -> None:
         self._stats.waited += seconds
@@ -49,7 +62,10 @@ class LoaderReader:
         assert self._iterator is not None
         self._stats.waiting_since = started = perf_counter()
         try:
-            return next(self._iterator)
+            if self._opening <= 0:
+                return next(self._iterator)
+            with self._starting_workers():
+                return next(self._iterator)
         except StopIteration:
             if (error := self.link.error) is not None and self._loader.outer is not self._loader.loader:
                 raise error from error.__cause__  # XLA's wrapper swallows it and just ends

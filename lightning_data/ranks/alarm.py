@@ -33,10 +33,15 @@ def poll(ready: Callable[[], bool], patience: float = float("inf")) -> bool:
     return True
 
 
+def watch_interval(ranks: int) -> float:
+    """Seconds between a thread's looks at the store, which bounds the load on it."""
+    return 0.2 + ranks / 2000
+
+
 class Alarm:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: "dist.Store", rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
-        self._interval = 0.2 + size / 2000  # bounds the load on the store
+        self._interval = watch_interval(size)
         self._stop = threading.Event()
         self._heard: str | None = None
         self._urgent = False
@@ -45,6 +50,10 @@ class Alarm:
 
     def raise_if_urgent(self) -> None:
         if self._urgent:
+            raise RankFailedError(self._heard)
+
+    def raise_if_heard(self) -> None:
+        if self._heard is not None:
             raise RankFailedError(self._heard)
 
     @contextmanager

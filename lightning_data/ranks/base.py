@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from lightning_data.ranks.store import Board
 
 T = TypeVar("T")
 
@@ -21,6 +24,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    board: "Board | None" = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""

@@ -1,5 +1,6 @@
 """Finds a Lightning or Fabric strategy's ranks."""
 
+import secrets
 from datetime import timedelta
 from typing import Any
 
@@ -20,7 +21,7 @@ def connect(strategy: Any) -> Ranks:
     if size == 1:
         return Ranks()
     if is_initialized() and torch.distributed.get_world_size() == size:
-        return DistributedRanks(timeout_of(strategy))
+        return DistributedRanks(strategy.broadcast(secrets.token_hex(8)), timeout_of(strategy))
     if strategy.all_gather(torch.zeros(1, dtype=torch.int32)).numel() < size:
         return Ranks()  # the other ranks were never started, as in a test of a strategy
     return StrategyRanks(strategy.global_rank, size, strategy.all_gather)

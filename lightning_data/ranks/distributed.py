@@ -5,7 +5,6 @@ Whatever must not hang goes through the store instead.
 """
 
 import pickle
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -13,12 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from lightning_data.ranks.alarm import Alarm, poll
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.collectives import Listener, watching_collectives
 from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
+from lightning_data.ranks.network import new_gloo_group
+from lightning_data.ranks.store import Board
 
 T = TypeVar("T")
 
@@ -27,20 +27,23 @@ def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def default_store() -> dist.Store:
-    return distributed_c10d._get_default_store()  # torch has no public way to the store
+def default_store() -> "dist.Store":
+    return dist.distributed_c10d._get_default_store()  # torch has no public way to the store
 
 
 class DistributedRanks(Ranks):
     _local: LocalAllReduce | None = None
 
-    def __init__(self, timeout: timedelta | None = None) -> None:
+    def __init__(self, name: str, timeout: timedelta | None = None) -> None:
+        """``name`` is the same on all ranks, and new to the store."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._store = dist.PrefixStore(f"lightning_data/{self.broadcast(secrets.token_hex(8))}", default_store())
+        seconds = (timeout or dist.default_pg_timeout).total_seconds()
+        self._store = dist.PrefixStore(f"lightning_data/{name}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
+        self.board = Board(self._store, self.rank, self.size, seconds, self._alarm)
+        self._group: Any = new_gloo_group(self.board, timeout)
         self._waits = 0
-        self._local = connect_locally(self, (timeout or dist.default_pg_timeout).total_seconds())
+        self._local = connect_locally(self, seconds)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -116,5 +119,5 @@ class DistributedRanks(Ranks):
         if self._local is not None:
             self._local.close()
         group, self._group = self._group, None
-        if is_initialized() and group in distributed_c10d._world.pg_map:
+        if is_initialized() and group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_data.trainer.loops.evaluation_loop import EvaluationLoopMixin
     from lightning_data.trainer.loops.fit_loop import FitLoopMixin
     from lightning_data.trainer.loops.results import ResultsMixin
+    from lightning_data.trainer.preemption import Preemption, SignalsMixin
     from lightning_data.trainer.trainer import TrainerMixin
 
 
@@ -67,6 +68,14 @@ class Adapter:
         return cast("ResultsMixin", self.epoch_loop._results)
 
     @property
+    def signals(self) -> "SignalsMixin":
+        return cast("SignalsMixin", self.trainer._signal_connector)
+
+    @property
+    def preemption(self) -> "Preemption":
+        return self.trainer._preemptions[-1]
+
+    @property
     def module(self) -> Any:
         return self.trainer.lightning_module
 
@@ -91,7 +100,7 @@ class Adapter:
         trainer = self.trainer
         logging = self.epoch_loop, self.val_loop, trainer.validate_loop, trainer.test_loop
         others = trainer._data_connector, trainer._checkpoint_connector, trainer.fit_loop, trainer.predict_loop
-        return [*others, *logging, *(loop._results for loop in logging)]
+        return [*others, trainer._signal_connector, *logging, *(loop._results for loop in logging)]
 
     # For the connector.
 

@@ -15,6 +15,7 @@ from lightning_data.trainer.loops.fit_loop import FitLoopMixin
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.loops.results import ResultsMixin
 from lightning_data.trainer.names import Lightning
+from lightning_data.trainer.preemption import SignalsMixin
 from lightning_data.trainer.starting import ConnectorMixin
 from lightning_data.trainer.trainer import TrainerMixin, entry
 
@@ -25,6 +26,9 @@ class _DataConnector(ConnectorMixin, _STOCK.Connector): ...
 
 
 class _CheckpointConnector(CheckpointsMixin, _STOCK.Checkpoints): ...
+
+
+class _SignalConnector(SignalsMixin, _STOCK.Signals): ...
 
 
 class _FitLoop(FitLoopMixin, _STOCK.FitLoop): ...
@@ -52,6 +56,7 @@ class Trainer(TrainerMixin, pl.Trainer):
     _parts = (
         _DataConnector,
         _CheckpointConnector,
+        _SignalConnector,
         _FitLoop,
         _TrainingEpochLoop,
         _EvaluationLoop,

@@ -4,16 +4,61 @@ import copy
 import os
 import pickle
 import secrets
+import signal
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
 from lightning_data.workers.processes.open_files import read_only_files, reopen
 from lightning_data.workers.processes.shipping import Shipper
+
+
+class Outcome(NamedTuple):
+    rows: list[dict[str, Any]]  # of the report
+    predictions: Any
+    stopped: bool  # by SIGTERM
+
+
+class _Forwarding:
+    """The launching process's handler of SIGTERM: it passes the signal on, and waits for the ranks' checkpoint."""
+
+    def __init__(self, launcher: Any) -> None:
+        self._launcher, self._previous, self._received = launcher, signal.getsignal(signal.SIGTERM), False
+
+    def __call__(self, signum: int, frame: Any) -> None:
+        self._received = True
+        self._launcher.kill(signum)
+        if callable(self._previous):
+            self._previous(signum, frame)
+        elif not any(rank.is_alive() for rank in self._launcher.procs):
+            self._end_by_default()
+
+    def _end_by_default(self) -> None:
+        self.remove()
+        if self._received and not callable(self._previous):
+            signal.raise_signal(signal.SIGTERM)
+
+    def remove(self) -> None:
+        signal.signal(signal.SIGTERM, self._previous)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread() or self._previous is None:
+            yield
+            return
+        signal.signal(signal.SIGTERM, self)
+        try:
+            yield
+        except Exception:
+            self._end_by_default()  # the ranks were still setting up, so `on_exception` has nothing to save
+            raise
+        finally:
+            self.remove()
 
 
 class _Parcel:
@@ -25,6 +70,8 @@ class _Parcel:
 
     def __call__(self, index: int, _trainer: Any, _function: Any, _args: Any, _kwargs: Any, *rest: Any) -> Any:
         reopen(self._files)
+        if isinstance(inherited := signal.getsignal(signal.SIGTERM), _Forwarding):
+            inherited.remove()
         return self._start(index, *self._contents, *rest)
 
     def __reduce__(self) -> Any:
@@ -72,9 +119,10 @@ def _launch(launcher: Any, function: Any, *args: Any, trainer: Any, **kwargs: An
     sender = copy.copy(launcher)
     # The launcher pickles this method and its arguments with plain pickle.
     sender._wrapping_function = _Parcel(launcher._wrapping_function, trainer, function, args, kwargs)
-    sender.procs = launcher.procs
+    sender.procs = []
     try:
-        return sender.launch(None, trainer=_AtHome(trainer))
+        with _Forwarding(sender).installed():
+            return sender.launch(None, trainer=_AtHome(trainer))
     finally:
         del sender._wrapping_function
         vars(launcher).update(vars(sender))
@@ -96,10 +144,10 @@ def launching(trainer: Any) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
-def leave_results(path: Path, results: object) -> None:
+def leave_results(path: Path, results: Outcome) -> None:
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         CopyingPickler(file).dump(results)
 
 
-def read_results(path: Path) -> Any:
+def read_results(path: Path) -> Outcome:
     return pickle.loads(path.read_bytes())

@@ -19,10 +19,11 @@ if TYPE_CHECKING:  # to a type checker, a mixin is a subclass of the class that 
     from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointsBase
     from pytorch_lightning.trainer.connectors.data_connector import _DataConnector as ConnectorBase
     from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection as ResultsBase
+    from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector as SignalsBase
     from pytorch_lightning.utilities import CombinedLoader as CombinedLoaderBase
 else:
     TrainerBase = FitLoopBase = EpochLoopBase = EvaluationLoopBase = PredictionLoopBase = object
-    CheckpointsBase = ConnectorBase = ResultsBase = CombinedLoaderBase = object
+    CheckpointsBase = ConnectorBase = ResultsBase = SignalsBase = CombinedLoaderBase = object
 
 
 class _Need(NamedTuple):
@@ -34,7 +35,7 @@ class _Need(NamedTuple):
 _LOOP = "_combined_loader _data_fetcher _data_source"
 _NEEDS = {
     # A run must be opened and closed inside each rank.
-    "Trainer": _Need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop"),
+    "Trainer": _Need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop _teardown"),
     "Launcher": _Need("strategies.launchers.multiprocessing", "_MultiProcessingLauncher", "launch _wrapping_function"),
     # The first point at which ranks exist and no data hook has run.
     "Connector": _Need("trainer.connectors.data_connector", "_DataConnector", "prepare_data"),
@@ -44,6 +45,13 @@ _NEEDS = {
         "_CheckpointConnector",
         "dump_checkpoint restore restore_loops restore_datamodule _restore_modules_and_callbacks",
     ),
+    # Signals are noted in their handlers, and acted on between steps. Launched ranks must run `on_exception` too.
+    "Signals": _Need(
+        "trainer.connectors.signal_connector",
+        "_SignalConnector",
+        "register_signal_handlers _sigterm_notifier_fn _slurm_sigusr_handler_fn",
+    ),
+    "interrupt": _Need("trainer.call", "_interrupt"),
     # The loops decide when loaders are built and iterated, and when an epoch ends.
     "FitLoop": _Need(
         "loops.fit_loop", "_FitLoop", "setup_data on_advance_start on_advance_end done _should_reload_train_dl"
@@ -52,7 +60,7 @@ _NEEDS = {
         "loops.training_epoch_loop",
         "_TrainingEpochLoop",
         "on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx _build_kwargs"
-        " _should_check_val_epoch _should_accumulate _on_before_fetch _on_after_fetch",
+        " _should_check_val_epoch _is_training_done _should_accumulate _on_before_fetch _on_after_fetch",
     ),
     "EvaluationLoop": _Need(
         "loops.evaluation_loop",
@@ -81,6 +89,7 @@ _NEEDS = {
     # Public, but different objects in the two packages.
     "CombinedLoader": _Need("utilities.combined_loader", "CombinedLoader", "flattened _state_dicts"),
     "Misconfiguration": _Need("utilities.exceptions", "MisconfigurationException"),
+    "SIGTERMException": _Need("utilities.exceptions", "SIGTERMException"),
     "PossibleUserWarning": _Need("utilities.warnings", "PossibleUserWarning"),
     "warn": _Need("utilities.rank_zero", "rank_zero_warn"),
     "is_overridden": _Need("utilities.model_helpers", "is_overridden"),
@@ -92,7 +101,7 @@ _NEEDS = {
 
 # What only instances have, by the path to them from a Trainer.
 ATTRIBUTES = {
-    "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector",
+    "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _signal_connector",
     "_checkpoint_connector": "_loaded_checkpoint",
     "_logger_connector": "_callback_metrics",
     "fit_loop": f"{_LOOP} _combined_loader_states_to_load _last_train_dl_reload_epoch _restarting",
@@ -106,7 +115,11 @@ UNCHECKED = "_flattened _iterables _iterator _mode _spec _start_profiler _stop_p
 UNCHECKED += " _train_start_time _last_val_time"
 # What came with later versions, by the first that has it.
 SINCE = {
-    (2, 6): {"": "_val_check_time_interval", "fit_loop": "_loaded_from_state_dict _resuming_from_checkpoint"},
+    (2, 6): {
+        "": "_val_check_time_interval",
+        "fit_loop.epoch_loop": "_broadcast_sigterm_tensor",
+        "fit_loop": "_loaded_from_state_dict _resuming_from_checkpoint",
+    },
 }
 
 
@@ -117,6 +130,7 @@ class Lightning:
     Launcher: Any
     Connector: Any
     Checkpoints: Any
+    Signals: Any
     FitLoop: Any
     EpochLoop: Any
     EvaluationLoop: Any
@@ -128,6 +142,8 @@ class Lightning:
     RunningStage: Any
     strategies: Any
     Misconfiguration: type[Exception]
+    SIGTERMException: type[SystemExit]
+    interrupt: Callable[[object, BaseException], None]
     PossibleUserWarning: type[Warning]
     select_fetcher: Callable[[object, object], Any]
     parse_limit: Callable[[object, float, float], float]

@@ -24,6 +24,7 @@ class ConnectorMixin(ConnectorBase):
         lightning, run = adapter.lightning, adapter.run
         if adapter.running:
             run.open(connect(trainer.strategy), trainer.num_nodes, trainer.node_rank, adapter.timeout)
+            adapter.preemption.open()
             run.feed = open_feed(adapter)
             adapter.trainer._setting_up.enter_context(run.seeds.noting())
             if trainer.state.fn == "fit":

@@ -17,10 +17,11 @@ from lightning_data.ranks.base import Ranks
 from lightning_data.report.table import Report
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.arguments import check_arguments
-from lightning_data.trainer.launching import launching, leave_results, read_results
+from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results
 from lightning_data.trainer.loader_hooks import LoaderHooks
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.names import Lightning, TrainerBase
+from lightning_data.trainer.preemption import Preemption
 from lightning_data.trainer.saving import state_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,6 +64,7 @@ class TrainerMixin(TrainerBase):
             )
         self._adapter = Adapter(self, self._lightning)
         self._hooks, self._setting_up = LoaderHooks(self._adapter), _Scope()
+        self._preemptions = [Preemption()]  # of the run, and of those that its hooks have started
         self.data_connector = DataConnector(options, self._adapter)
         self._adopt_parts()
 
@@ -104,21 +106,36 @@ class TrainerMixin(TrainerBase):
                 self._results_path = None
             if not path.exists():  # the Tuner ended the run
                 return results
-            rows, predictions = read_results(path)
+            outcome = read_results(path)
         self._launching_fit, self._has_looped = False, True
-        self.data_connector._record(rows)
-        return results if predictions is None else predictions
+        self.data_connector._record(outcome.rows)
+        if outcome.stopped:  # not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint
+            self._signal_connector.received_sigterm = True
+            raise self._lightning.SIGTERMException
+        return results if outcome.predictions is None else outcome.predictions
 
-    def _run(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        if self._results_path is None or self._adapter.running:
+            return self._run_here(*args, **kwargs)
+        results, stopped = None, False
+        try:
+            results = self._run_here(*args, **kwargs)
+        except self._lightning.SIGTERMException as signalled:
+            if not (stopped := self._adapter.preemption.agreed):
+                raise
+            self._lightning.interrupt(self, signalled)  # Lightning does this only in the launching process
+            self._teardown()
+        gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
+        if self._rows is not None:
+            leave_results(self._results_path, Outcome(self._rows, results if gathered else None, stopped))
+        return None if gathered else results
+
+    def _run_here(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._adopt_parts()
-        connector, fit, outer = self.data_connector, self._adapter.fit_loop, self._hooks
+        connector, fit, outer, nested = self.data_connector, self._adapter.fit_loop, self._hooks, self._adapter.running
         run = Run(connector.options, SeedSource(self._call or CallState()))
-        nested, self._launching_fit, self._rows, self._hooks = (
-            self._adapter.running,
-            False,
-            None,
-            LoaderHooks(self._adapter),
-        )
+        self._launching_fit, self._rows, self._hooks = False, None, LoaderHooks(self._adapter)
+        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(self._adapter)]
 
         def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with self._hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
@@ -131,28 +148,33 @@ class TrainerMixin(TrainerBase):
                     self._setting_up.enter_context(override_method(self.strategy, "setup", setup))
                 elif not nested and fit.final_state is None:
                     fit.tracker = None
-                results = super()._run(model, ckpt_path, *args, **kwargs)
+                return super()._run(model, ckpt_path, *args, **kwargs)
         finally:
-            self._hooks = outer if nested else self._hooks
-        if self._results_path is None:
-            return results
-        gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
-        if self._rows is not None:
-            leave_results(self._results_path, (self._rows, results if gathered else None))
-        return None if gathered else results
+            if nested:
+                self._hooks, self._preemptions = outer, self._preemptions[:-1]
 
     def _run_stage(self) -> Any:
         self._setting_up.close()
-        self._has_looped = True
-        results, adapter = super()._run_stage(), self._adapter
-        run, fit = adapter.run, adapter.fit_loop
+        self._has_looped, adapter = True, self._adapter
+        try:
+            results = super()._run_stage()
+        except self._lightning.SIGTERMException:
+            if adapter.preemption.agreed:
+                self._sum_up()
+            raise
+        adapter.preemption.meet()
+        self._sum_up()
+        if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
+            adapter.run.scope.enter_context(adapter.evaluation_loop.gathering_unevenly())
+        return results
+
+    def _sum_up(self) -> None:
+        """A collective. Every rank gets all ranks' states, for checkpoints after the run, and the whole report."""
+        adapter, fit = self._adapter, self._adapter.fit_loop
         if self.state.fn == "fit" and fit.resuming is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)
-        rows = self.data_connector._report_run(run.ranks)
+        rows = self.data_connector._report_run(adapter.run.ranks)
         self._rows = rows if self.local_rank == 0 else None
-        if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
-            run.scope.enter_context(adapter.evaluation_loop.gathering_unevenly())
-        return results
 
     @property
     def estimated_stepping_batches(self) -> int | float:

@@ -24,6 +24,7 @@ from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.processes.open_files import read_only_files
+from lightning_data.workers.processes.sigterm import killed_when_terminated
 from lightning_data.workers.processes.starting import drawing_on_cpu, worker_context
 from lightning_data.workers.processes.worker import SampleWorker, StatefulSampleWorker
 from lightning_data.workers.resident import resident_iterator
@@ -155,5 +156,5 @@ class IndexedCopy(RankCopy):
             vars(view)["batch_sampler"] = SeededBatches(self.passes.order.source.whole, self.passes)
         if view.num_workers:
             view.multiprocessing_context = worker_context(view.multiprocessing_context, self.config.options.fast_paths)
-        with drawing_on_cpu():
+        with drawing_on_cpu(), killed_when_terminated():
             return self._remember(getattr(type(view), MAKE_ITERATOR)(view))

@@ -22,6 +22,7 @@ from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.combined_loader import FetcherSource
 from lightning_data.trainer.names import EpochLoopBase
+from lightning_data.trainer.preemption import Preemption
 from lightning_data.trainer.resuming import stock_positions
 
 WAIT_METRIC = "data_wait_share"
@@ -76,6 +77,7 @@ class EpochData:
 class EpochLoopMixin(EpochLoopBase):
     _data: EpochData | None = None
     _tracker: Tracker
+    _preemption: Preemption
     _fetcher: Any = None
     _forced_validation: bool | None = None
     _validated_at = -1
@@ -87,6 +89,7 @@ class EpochLoopMixin(EpochLoopBase):
         adapter, trainer = adapter_of(self.trainer), self.trainer
         fit, run, resuming = adapter.fit_loop, adapter.run, adapter.fit_loop.resuming
         assert fit.tracker is not None
+        self._preemption = adapter.preemption
         self._tracker, self._validated_at, started = fit.tracker, -1, perf_counter()
         stats = [each for (stage, _), each in run.stats.items() if stage == "train"]
         before = sum(each.waited for each in stats), stats[0].elapsed
@@ -115,7 +118,8 @@ class EpochLoopMixin(EpochLoopBase):
             self._log_wait(wait_share(sum(each.waited for each in stats) - before[0], stats[0].elapsed - before[1]))
 
     def _log_wait(self, share: float) -> None:
-        if self.trainer.loggers and vars(self.trainer)["log_every_n_steps"]:
+        wanted = adapter_of(self.trainer).run.options.log_wait_share
+        if wanted and self.trainer.loggers and vars(self.trainer)["log_every_n_steps"]:
             worst = adapter_of(self.trainer).run.ranks.all_reduce_max([round(share * 1000)])[0] / 1000
             metrics = {WAIT_METRIC: worst, "epoch": self.trainer.current_epoch}
             for logger in self.trainer.loggers:
@@ -175,9 +179,14 @@ class EpochLoopMixin(EpochLoopBase):
         finally:
             expect_no_draws(None)
 
-    def update_lr_schedulers(self, *args: Any, **kwargs: Any) -> None:
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning's collective in every step, which `Preemption` makes needless."""
+
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         if self.trainer.lr_scheduler_configs:  # Lightning asks this last, after more work than seeding a batch takes
-            super().update_lr_schedulers(*args, **kwargs)
+            super().update_lr_schedulers(interval, update_plateau_schedulers)
+        if interval == "step" and not update_plateau_schedulers and not self._tracker.inside_window():
+            self._preemption.look()  # right after the optimizer step, for users' `on_train_batch_end`
 
     def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: Any, batch_idx: int) -> OrderedDict[str, Any]:
         """Lightning reads the step's signature for every batch. Reading it once pays for seeding them."""
@@ -195,6 +204,8 @@ class EpochLoopMixin(EpochLoopBase):
             super().on_advance_end(data_fetcher)
         finally:
             self._tracker.step_ended(counted=self._batches_that_stepped > logged)
+        if not self._is_training_done and not self._tracker.inside_window():  # or the epoch's end comes first
+            self._preemption.between_steps()
 
     def _finish_step(self, data_fetcher: Any, validate: bool) -> None:
         self._forced_validation = validate

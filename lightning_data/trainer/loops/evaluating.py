@@ -34,6 +34,7 @@ class Evaluating:
         self.exact = exact and adapter.run.ranks.size > 1 and not loaders.custom
         self.source = FetcherSource()
         self.guard: StepGuard | None = None
+        self.preemption = adapter.preemption
         self._lengths: list[float] = []
         self._limits: list[float] = []
 
@@ -97,16 +98,20 @@ class Evaluating:
             samples, repeated = 0, sum(loader.context.stats.repeated for loader in loaders)
             steps: Any
             if self.exact:
-                exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful)
+                exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful, self.preemption.between_steps)
                 steps, self.guard = exact.run(positions), exact.guard
             else:
                 opener = Opener(run.ranks, together=False, look_ahead=ahead)
                 steps = CombinedIterator(loaders, positions, mode, opener, limit)
             with closing(steps):
                 for step in steps:
+                    if not self.exact:
+                        self.preemption.between_steps(by_all=False)
                     samples, real = samples + step.samples, real + (not step.replay)
                     yield step._replace(loader=index, last=step.last and index == final)
                     del step
+            if run.ranks.size > 1 and not self.exact:  # for ranks that had fewer steps
+                self.preemption.between_steps()
             for loader in loaders:
                 loader.context.stats.elapsed += perf_counter() - started
             if run.ranks.size > 1 and run.options.exact_evaluation:

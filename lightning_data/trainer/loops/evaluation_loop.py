@@ -16,6 +16,7 @@ from lightning_data.trainer.loops.evaluating import Evaluating, takes_iterator
 from lightning_data.trainer.loops.results import ResultsMixin
 from lightning_data.trainer.loops.uneven_gather import guarding_epoch_end, padding_gathers
 from lightning_data.trainer.names import EvaluationLoopBase
+from lightning_data.trainer.preemption import Preemption, changes_weights
 
 
 class EvaluationLoopMixin(EvaluationLoopBase):
@@ -38,6 +39,8 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         if tracker is not None:
             tracker.sanity_check_starting() if sanity else adapter.epoch_loop.validation_starting()
         try:
+            if tracker is not None and not sanity:
+                adapter.preemption.between_steps()
             return super().run()
         finally:
             if self._combined_loader is not None:
@@ -86,7 +89,13 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         evaluating.reset(self, super().reset, careful=True, done=self._loader_done)
 
     def on_run_start(self) -> None:
-        super().on_run_start()
+        # Swapped weights must not get into a checkpoint, and Lightning saves none in the sanity check.
+        if self._trainer_fn != "fit" or self.trainer.sanity_checking:
+            super().on_run_start()
+            stoppable = self._trainer_fn != "fit"
+        else:
+            stoppable = not changes_weights(self.adapter, super().on_run_start)
+        self._evaluating.preemption = self.adapter.preemption if stoppable else Preemption()
         model = self.trainer.strategy.model
         if self._evaluating.exact and isinstance(model, DistributedDataParallel):
             # DDP would do this in the first forward pass, where it would pass for a step that communicates.

@@ -139,5 +139,11 @@ class FitLoopMixin(FitLoopBase):
             return
         self.tracker.epoch_ending()
         with adapter.training_results.at_epoch_end(adapter), adapter.val_loop.gathering_unevenly():
-            super().on_advance_end()
+            try:
+                super().on_advance_end()
+            except adapter.lightning.SIGTERMException:  # its last line
+                if not adapter.preemption.agreed:
+                    raise
         self.tracker.epoch_ended()
+        adapter.preemption.meet()
+        adapter.preemption.stop_if_agreed()

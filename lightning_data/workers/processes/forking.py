@@ -70,7 +70,7 @@ class Launcher:
             if job["target"] != self._run:
                 self.pids[numbers] = child.pid
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # only now: workers inherit the rank's handlers, as in torch
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         end_with_parent()
         while children := [each for each in children if not self._has_ended(*each)]:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
@@ -120,4 +120,4 @@ class LaunchedProcess:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
-    terminate = kill  # torch's workers take SIGTERM only from their parent as a request to end
+    terminate = kill  # workers outlive SIGTERM

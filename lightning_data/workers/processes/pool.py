@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
 
+from lightning_data.workers.processes.sigterm import killed_when_terminated
 from lightning_data.workers.processes.starting import drawing_on_cpu
 from lightning_data.workers.transport.messages import Lost
 
@@ -64,7 +65,7 @@ class Pool(_MultiProcessingDataLoaderIter):
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
         self._pid, self._stopping = os.getpid(), list[threading.Thread]()
         self.abandoned = False  # its pinning thread may still read a message
-        with _starting, drawing_on_cpu():
+        with _starting, drawing_on_cpu(), killed_when_terminated():
             super().__init__(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:

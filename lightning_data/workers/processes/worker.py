@@ -17,6 +17,7 @@ from lightning_data.workers.processes.forking import end_with_parent
 from lightning_data.workers.processes.open_files import Offsets, reopen
 from lightning_data.workers.processes.renewal import Renewal
 from lightning_data.workers.processes.shipping import Shipper, arrive
+from lightning_data.workers.processes.sigterm import outlive_sigterm
 from lightning_data.workers.transport.messages import Sender
 
 IDLE = -1
@@ -56,6 +57,7 @@ class Worker:
         self.fetcher.worker = worker
         reopen(self.files)
         end_with_parent()
+        outlive_sigterm()
         if self.receiver is not None:
             sender = Sender(self.receiver, worker, self.channels.pop(worker), self.fast)
             self._pack, self.fetcher.collating = sender.pack, sender.collate

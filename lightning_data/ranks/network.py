@@ -1,0 +1,90 @@
+"""Makes our gloo group on an interface that the other hosts can reach.
+
+Left alone, gloo binds to the address of the host's name, which on many clusters is loopback, and then waits for its
+time-out. NCCL finds its own way, so jobs on GPUs never show that.
+"""
+
+import os
+import socket
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from lightning_data.objects.notes import add_note
+from lightning_data.ranks.store import Board
+
+_VARIABLE = "GLOO_SOCKET_IFNAME"
+_PATIENCE = 15.0  # seconds for one connection
+_CURE = (
+    f"On each host, set `{_VARIABLE}` to a network interface that the other hosts can reach (`ip address` lists them),"
+    " and allow TCP connections between the hosts."
+)
+
+
+def new_gloo_group(board: Board, timeout: timedelta | None) -> Any:
+    """A collective. The user's choice of interface stands."""
+    given, routed = os.environ.get(_VARIABLE), _routed_interface(board)
+    _check_connections(board, given.split(",")[0] if given else routed)
+    try:
+        if routed and not given:
+            os.environ[_VARIABLE] = routed
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        add_note(error, f"While connecting the ranks. {_CURE}")
+        raise
+    finally:
+        if not given:
+            os.environ.pop(_VARIABLE, None)
+
+
+def _routed_interface(board: Board) -> str | None:
+    """The one that leads to ``MASTER_ADDR``. On the master, whose name may be loopback, to another host."""
+    own = _address_towards(os.environ.get("MASTER_ADDR"))
+    outward = [each for each in board.exchange("addresses", own) if each and not ip_address(each).is_loopback]
+    if outward and own not in outward:
+        own = _address_towards(outward[0])
+    return next(
+        (name for name, held in psutil.net_if_addrs().items() if any(each.address == own for each in held)), None
+    )
+
+
+def _address_towards(host: str | None) -> str | None:
+    """Connecting a datagram socket asks for the route, and sends nothing."""
+    with suppress(OSError):  # the name is unknown
+        for family, kind, _, _, address in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)) if host else ():
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return str(probe.getsockname()[0])
+    return None
+
+
+def _check_connections(board: Board, interface: str | None) -> None:
+    """Each rank calls the next. All raise if one cannot."""
+    fault, place = "", None
+    with ExitStack() as stack:
+        try:
+            place = None if interface is None else stack.enter_context(_listen(interface)).getsockname()[:2]
+        except OSError as error:
+            fault = f"rank {board.rank} cannot listen on the interface {interface!r} ({error})"
+        following = (board.rank + 1) % board.size
+        if target := board.exchange("listening", place)[following]:
+            try:
+                socket.create_connection(tuple(target), _PATIENCE).close()
+            except OSError as error:
+                fault = fault or f"rank {board.rank} cannot reach rank {following} at {target[0]} ({error})"
+        faults = list(filter(None, board.exchange("faults", fault)))
+    if faults:
+        with suppress(RuntimeError):  # the store lives in a process that is about to raise, once all have read it
+            board.exchange("told", None)
+        raise ConnectionError(f"The ranks cannot connect to each other: {'; '.join(faults[:4])}. {_CURE}")
+
+
+def _listen(interface: str) -> socket.socket:
+    for each in psutil.net_if_addrs().get(interface, ()):
+        if each.family in (socket.AF_INET, socket.AF_INET6):
+            return socket.create_server((each.address, 0), family=each.family)
+    raise OSError("it does not exist, or has no address")

@@ -1,0 +1,214 @@
+"""SIGTERM and SLURM's requeue signal, sent to real ranks."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
+
+from lightning_data import shard
+from lightning_data.ranks.distributed import DistributedRanks
+from lightning_data.trainer import second_signal
+from tests.conformance import Noisy
+from tests.kit import Augmented, Ids, Recorder, Stream, note, notes, seen, start_ranks, trainer, wait_for, warned
+
+
+class Signalled(Noisy):
+    """`targets` get the signal in the `count`-th step of a stage on rank `sender`."""
+
+    def __init__(self, tag, stage=None, count=0, targets="self", sender=1, number=signal.SIGTERM):
+        super().__init__(tag)
+        self.plan, self.targets, self.number, self.steps = (stage, count, sender), targets, number, 0
+
+    def on_fit_start(self):
+        note("pids", tag=self.tag, pid=os.getpid(), parent=os.getppid())
+
+    def record(self, stage, batch, **more):
+        self.steps += stage == self.plan[0]
+        if (stage, self.steps, self.global_rank) == self.plan:
+            for process in self.processes():
+                process.send_signal(self.number)
+        if stage == "val" and self.tag == "first":
+            time.sleep(0.03)  # or the other rank has finished
+        return super().record(stage, batch, **more)
+
+    def processes(self):
+        ranks = [psutil.Process(each["pid"]) for each in notes("pids", tag=self.tag)]
+        workers = [worker for rank in ranks for worker in rank.children(recursive=True)]
+        launcher = [psutil.Process().parent()]
+        choices = {"self": [psutil.Process()], "all": ranks, "tree": ranks + workers, "launcher": launcher}
+        return choices[self.targets]
+
+    def on_train_end(self):
+        note("weights", tag=self.tag, values=self.weight.tolist())
+
+
+def indexable(workers=0):
+    return DataLoader(Augmented(48), 2, shuffle=True, num_workers=workers), DataLoader(Ids(41), 1)
+
+
+def streamed(workers=0):
+    return DataLoader(shard(Stream(48)), 2, num_workers=workers), DataLoader(shard(Stream(41)), 1)
+
+
+def fit(module, loaders, ckpt_path=None, ranks=2, callbacks=(), **settings):
+    pl.seed_everything(0, verbose=False)
+    saver = pl.callbacks.OnExceptionCheckpoint("stopped", "at") if module.tag == "first" else pl.Callback()
+    run = trainer(ranks, max_epochs=2, callbacks=[saver, *callbacks], **settings)
+    run.fit(module, *loaders, ckpt_path=ckpt_path)
+    return run
+
+
+def assert_resumes(loaders, ckpt_path="stopped/at.ckpt", **settings):
+    fit(Signalled("whole"), loaders(), **settings)
+    fit(Signalled("rest"), loaders(), ckpt_path, **settings)
+    for rank in range(settings.get("ranks", 2)):
+        first, rest, whole = (seen(tag, stage="train", rank=rank) for tag in ("first", "rest", "whole"))
+        assert first and rest and first + rest == whole
+    assert notes("weights", tag="rest")[0]["values"] == notes("weights", tag="whole")[0]["values"]
+    assert not warned("This checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("loaders", "plan", "settings"),
+    [
+        (indexable, ("train", 3), {}),
+        (indexable, ("train", 3, "self", 0), {"ranks": 1}),
+        (indexable, ("train", 5, "all", 0), {"accumulate_grad_batches": 4}),
+        (indexable, ("train", 12), {}),  # the epoch's last
+        (indexable, ("train", 12), {"limit_val_batches": 0}),
+        (indexable, ("val", 2), {}),
+        (indexable, ("val", 2, "all"), {"val_check_interval": 5, "options": {"exact_evaluation": False}}),
+        (lambda: indexable(2), ("train", 2, "tree"), {}),
+        (lambda: streamed(2), ("train", 2, "tree"), {}),
+        (streamed, ("val", 2), {}),
+    ],
+)
+def test_sigterm_ends_all_ranks_and_the_launcher_with_an_exact_checkpoint(loaders, plan, settings):
+    with pytest.raises(SIGTERMException):
+        fit(Signalled("first", *plan), loaders(), **settings)
+    assert len(seen("first", stage="val")) < 41 or plan[0] == "train", "the validation was not cut short"
+    assert_resumes(loaders, **settings)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_sigterm_to_the_launcher_reaches_its_ranks(strategy):
+    with pytest.raises(SIGTERMException):
+        fit(Signalled("first", "train", 2, "launcher"), indexable(), strategy=strategy)
+    assert_resumes(indexable)
+
+
+@pytest.mark.skipif(pl.__version__ < "2.5.3", reason="`save_on_exception` came with Lightning 2.5.3")
+def test_model_checkpoint_saves_on_sigterm_in_ranks_that_a_scheduler_started():
+    def rank():
+        saver = pl.callbacks.ModelCheckpoint("saved", "at", save_on_exception=True)
+        fit(Signalled("first", "train", 3), indexable(), strategy="ddp", callbacks=[saver])
+
+    assert wait_for(start_ranks(rank)) == [0, 0]
+    assert_resumes(indexable, "saved/at.ckpt")
+
+
+class Averaged(Signalled):
+    def on_validation_start(self):
+        self.weight.data += 100
+
+    def on_validation_end(self):
+        self.weight.data -= 100
+
+
+def test_a_validation_that_has_swapped_the_weights_is_finished_first():
+    with pytest.raises(SIGTERMException):
+        fit(Averaged("first", "val", 2), indexable())
+    assert len(seen("first", stage="val")) == 41
+    assert torch.load("stopped/at.ckpt")["state_dict"]["weight"].max() < 50
+
+
+class SavesByItself(Signalled):
+    def on_train_batch_end(self, *_):
+        if self.trainer.received_sigterm:
+            self.trainer.save_checkpoint("own.ckpt")
+
+
+def test_hooks_see_the_signal_on_all_ranks_at_once_and_the_users_handler_runs_inside_the_step():
+    def rank():
+        signal.signal(signal.SIGTERM, lambda *_: note("handler", steps=len(notes("first", rank=1))))
+        fit(SavesByItself("first", "train", 3), indexable(), strategy="ddp")
+
+    assert wait_for(start_ranks(rank)) == [0, 0]
+    assert notes("handler") == [{"steps": 2}]
+    assert_resumes(indexable, "own.ckpt")
+
+
+@pytest.mark.parametrize(("loaders", "plan"), [(streamed, ("train", 3, "all")), (indexable, ("val", 2, "self"))])
+def test_a_slurm_requeue_saves_once_with_every_ranks_state(loaders, plan, tmp_path):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    Path("scontrol").chmod(0o755)
+
+    def task():
+        job = {"NTASKS": "2", "NTASKS_PER_NODE": "2", "JOB_NAME": "x", "JOB_ID": "7", "NODEID": "0"}
+        job.update(PROCID=os.environ["LOCAL_RANK"], LOCALID=os.environ["LOCAL_RANK"])
+        os.environ.update({f"SLURM_{name}": value for name, value in job.items()})
+        os.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        fit(Signalled("whole", *plan, number=signal.SIGUSR1), loaders(), strategy="ddp")
+
+    assert wait_for(start_ranks(task)) == [0, 0]
+    assert Path("requeued").read_text() == "requeue 7\n"
+    fit(Signalled("rest"), loaders(), "hpc_ckpt_1.ckpt")
+    for rank in (0, 1):
+        rest, whole = (seen(tag, stage="train", rank=rank) for tag in ("rest", "whole"))
+        assert 0 < len(rest) < len(whole) and rest == whole[-len(rest) :]
+    assert notes("weights", tag="rest")[0]["values"] == notes("weights", tag="whole")[0]["values"]
+    assert not warned("This checkpoint")
+
+
+class Stuck(Recorder):
+    def training_step(self, batch, batch_idx):
+        note("stuck")
+        if self.global_rank:
+            time.sleep(100)
+        torch.distributed.barrier()
+
+
+def test_a_second_sigterm_ends_a_rank_that_is_stuck_in_a_collective(monkeypatch):
+    monkeypatch.setattr(second_signal, "_GAP", 0.5)
+    ranks = start_ranks(lambda: trainer(2, "ddp").fit(Stuck(), DataLoader(Ids(8))))
+    while len(notes("stuck")) < 2:
+        time.sleep(0.05)
+    ranks[0].terminate()
+    ranks[0].join(0.7)
+    assert ranks[0].is_alive()
+    ranks[0].terminate()
+    assert wait_for(ranks[:1]) == [128 + signal.SIGTERM]
+
+
+class Fails(Signalled):
+    def on_train_batch_end(self, *_):
+        if self.global_rank and self.global_step == 2:
+            raise KeyError("its own fault")
+        if self.global_step == 2:
+            time.sleep(1)
+            signal.raise_signal(signal.SIGTERM)  # as torchrun does to the other ranks
+
+
+def test_a_signalled_rank_does_not_wait_for_one_that_has_failed():
+    assert wait_for(start_ranks(lambda: trainer(2, "ddp").fit(Fails("first"), indexable()[0]))) == [1, 1]
+
+
+def test_steps_of_indexable_data_take_no_collective_but_ddps_own(monkeypatch):
+    def counted(name, function):
+        return lambda *args, **kwargs: (note("calls", name=name), function(*args, **kwargs))[1]
+
+    for name in ("gather", "broadcast", "all_reduce_max"):
+        monkeypatch.setattr(DistributedRanks, name, counted(name, getattr(DistributedRanks, name)))
+    monkeypatch.setattr(torch.distributed, "broadcast", counted("torch", torch.distributed.broadcast))
+    counts = []
+    for size in (8, 80):
+        trainer().fit(Recorder(), DataLoader(Ids(size)))
+        counts.append(len(notes("calls")) - sum(counts))
+    assert counts[0] == counts[1] > 0
