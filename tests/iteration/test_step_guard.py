@@ -138,6 +138,20 @@ class Sums(pl.Callback):
         note("sums", total=self.total.compute().item())
 
 
+@pytest.mark.parametrize("talk", ["all_reduce", "ring", "all_gather"])
+def test_collectives_are_seen_in_a_group_with_a_backend_for_each_device(talk):
+    """Lightning leaves inference mode on for any backend but plain gloo, as it does under NCCL."""
+
+    def in_inference_mode(model, batch):
+        note("modes", on=torch.is_inference_mode_enabled())
+        TALKS[talk](model, batch)
+
+    strategy = pl.strategies.DDPStrategy(start_method="fork", process_group_backend="cpu:gloo")
+    trainer(strategy=strategy).test(Talks(in_inference_mode, {2}), DataLoader(Ids(5)), verbose=False)
+    assert_exact(range(5))
+    assert notes("modes") == [{"on": True}] * 2
+
+
 def test_callbacks_of_one_class_may_compute_their_own_metrics():
     trainer(callbacks=[Sums(), Sums()]).test(Recorder(), DataLoader(Ids(5)), verbose=False)
     assert notes("sums") == [{"total": 10}] * 4
