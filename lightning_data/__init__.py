@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from lightning_data.connector.connector import DataConnector
 from lightning_data.fabric import setup_dataloaders
 from lightning_data.loaders.cycle_iterator import CycleIterator
+from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
+from lightning_data.loaders.streams.mixing import mix
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
@@ -18,7 +21,10 @@ __all__ = [
     "CycleIterator",
     "DataConnector",
     "DataOptions",
+    "LengthBatchSampler",
+    "MixSampler",
     "Trainer",
+    "mix",
     "setup_dataloaders",
     "shard",
     "share",

@@ -16,6 +16,8 @@ class DataOptions:
         resume_from_next_epoch: Skip what is left of a checkpoint's epoch, for when the data has changed since.
         static_datasets: Your word that datasets and samplers change only through ``set_epoch`` during ``fit``. Workers
             then live for the whole run, and load the next epoch and validation ahead. The batches are the same.
+        max_bad_samples: How many distinct samples of an indexable loader may raise or kill their worker, over all
+            ranks, before the run ends. In training others take their place, and in evaluation they are left out.
         log_wait_share: Give loggers ``data_wait_share`` after each training epoch.
     """
 
@@ -25,6 +27,7 @@ class DataOptions:
     fast_paths: bool = True
     resume_from_next_epoch: bool = False
     static_datasets: bool = False
+    max_bad_samples: int = 0
     log_wait_share: bool = True
 
     def __post_init__(self) -> None:
@@ -36,3 +39,5 @@ class DataOptions:
                 )
         if self.threads < 0:
             raise ValueError(f"`DataOptions(threads={self.threads})` is negative. Use 0 for no threads.")
+        if self.max_bad_samples < 0:
+            raise ValueError(f"`DataOptions(max_bad_samples={self.max_bad_samples})` is negative. Use 0 to allow none.")

@@ -42,6 +42,8 @@ def describe(loader: PreparedLoader) -> dict[str, Any]:
         facts.update(sampler_length=length_of(sampler.dataset), shuffle=bool(sampler.shuffle), sampler_seed=seed)
     elif loader.order.is_computed:
         facts.update(replacement=getattr(sampler, "replacement", False))
+    for part in loader.order.seeded:
+        facts.update(part._settings())
     return facts
 
 

@@ -1,5 +1,6 @@
 """Refuses input that cannot work, and says what to type instead."""
 
+from itertools import takewhile
 from numbers import Number
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.indexed.digests import subset_digest
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.samplers.base import is_stateless
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
@@ -91,6 +95,19 @@ def check_same_dataset(dataset: object, context: Context) -> None:
         " another rank's validation samples. If the difference is by chance, call `seed_everything(...)` before a"
         " random split. If each rank is meant to have its own data, pass `use_distributed_sampler=False`."
     )
+
+
+def check_our_samplers(order: RankOrder, dataset: Any, context: Context) -> MixSampler | None:
+    """Returns the mix that the indices come from. Not those inside one of the user's, which may change indices."""
+    parts = takewhile(is_stateless, reversed(samplers_in(order.sampler))) if order.seeded else ()
+    mix_sampler = None
+    for part in filter(order.seeded.__contains__, parts):
+        if length_of(dataset) is not None:
+            part._check_dataset(dataset, context.name)
+        if isinstance(part, MixSampler):
+            context.stats.mixes(dict(enumerate(part._sources.sizes.tolist())))
+            mix_sampler = part
+    return mix_sampler
 
 
 def _first_unlike(values: Any) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from lightning_data.connector.checks import check_same_dataset, hides_unsplit_loader, same_kinds
+from lightning_data.connector.checks import check_our_samplers, check_same_dataset, hides_unsplit_loader, same_kinds
 from lightning_data.loaders.choosing_seeds import choose_seeds
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
@@ -21,6 +21,7 @@ from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import Passes, RankCopy, has_own_iterator, held_iterators, original_of
+from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
@@ -36,11 +37,14 @@ from lightning_data.objects.parts import (
     holds_iterator,
     is_torch_loader,
     length_of,
+    mixture_in,
     samplers_in,
 )
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
+from lightning_data.workers.bad_samples.ledger import Ledger
+from lightning_data.workers.bad_samples.mending import Refill
 from lightning_data.workers.config import WorkerConfig
 from lightning_data.workers.processes.renewal import only_seeds
 
@@ -86,17 +90,39 @@ def _unwrap(loader: Any) -> tuple[Any, float | None]:
 
 def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier) -> PreparedLoader:
     order = RankOrder(index_source(loader), loader.dataset, loader.sampler, context)
-    integers = integers_in(samplers_in(order.sampler))
+    integers, mix_sampler = integers_in(samplers_in(order.sampler)), check_our_samplers(order, loader.dataset, context)
     seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, context)
     listeners = EpochListeners(context.epoch_calls)
     listeners.watch(epoch_listeners_in(loader.dataset))
     config = _worker_config(loader, context, endless=order.source.repeater is not None)
+    if (ledger := _open_ledger(loader, order, context)) is not None:
+        config, order.spares = replace(config, ledger=ledger), ledger.spares
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
     if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
-    return IndexedLoader(**common, earlier=tuple(earlier), integers=integers, **digests_of(loader.dataset, seeds))
+    common.update(digests_of(loader.dataset, seeds))
+    return IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mix_sampler=mix_sampler)
+
+
+def _open_ledger(loader: DataLoader[Any], order: RankOrder, context: Context) -> Ledger | None:
+    if not (limit := context.options.max_bad_samples):
+        return None
+    if has_own_iterator(loader):
+        context.warn(
+            "bad samples",
+            f"`max_bad_samples` does not cover {context.name}, since `{type(loader).__name__}` runs its workers by"
+            " itself. Use a plain `DataLoader`, which resumes as exactly.",
+        )
+        return None
+    if context.stage != "train" and not (context.pad and context.replicas > 1):
+        refill = Refill.NEVER
+    elif isinstance(order.sampler, LengthBatchSampler) and not order.sampler._buckets.padded:
+        refill = Refill.FROM_LATER
+    else:
+        refill = Refill.FROM_BATCH if order.layout.grouped or order.layout.divisible else Refill.FROM_ORDER
+    return Ledger(limit, refill, context.stats, context.name, context.ranks, context.salt)
 
 
 def _split_order(order: RankOrder, seeds: LoaderSeeds, dataset: object, context: Context) -> LoaderSeeds:
@@ -131,7 +157,10 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     _bind(splitters, loader, context, runs_on=continuous or any(map(has_state, sources)))
     check = SplitCheck(context, splitters, context.stats.workers)
     check.archives()
+    copy = _copy_stream(loader, splitters, listeners, context)
     context.stats.stream, context.stats.sharded = True, bool(splitters)
+    if (mixture := mixture_in(sources[0])) is not None and (copy is not None or not context.stats.workers):
+        context.stats.mixes(mixture.sizes)
     if context.replicas > 1:
         context.stats.split = Split.SHARD if splitters else Split.UNKNOWN
         if context.split and not splitters and hides_unsplit_loader(loader):
@@ -142,7 +171,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
         context=context,
         seeds=choose_seeds(loader, None, context, earlier),
         listeners=listeners,
-        copy=_copy_stream(loader, splitters, listeners, context),
+        copy=copy,
         integers=integers_in(datasets_in(*sources)),
         check=check,
         splitters=splitters,

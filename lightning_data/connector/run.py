@@ -1,6 +1,7 @@
 """The data side of one call of ``fit``, ``validate``, ``test`` or ``predict``, on one rank."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_data.randomness.generators import next_seed
 from lightning_data.randomness.run_seeds import CallState, RunSeeds, UsersSeed
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.node import Node, on_node
+from lightning_data.ranks.skipped_steps import SkippedSteps
 from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
@@ -80,6 +82,8 @@ class Run:
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     warned: set[tuple[str, str]] = field(default_factory=set)
+    skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # for the thread that watches the ranks' board
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
 
     def open(self, ranks: Ranks, nodes: int, node_rank: int, timeout: float | None) -> None:
@@ -87,10 +91,18 @@ class Run:
         self.ranks, self.local_ranks = ranks, max(ranks.size // max(nodes, 1), 1)
         self.scope.callback(self._close)
         self.scope.enter_context(ranks.watching())
+        if ranks.board is not None:
+            self.skipped_steps = SkippedSteps(ranks.board)
+            self.watchers.append(self.skipped_steps.answer_others)
+            self.scope.enter_context(ranks.board.watching(self._answer_others))
         self.seeds.connect(ranks)
         node = Node(f"{ranks.broadcast(secrets.token_hex(8))}/{node_rank}", self.local_ranks, ranks.rank)
         self.scope.enter_context(on_node(node))
         self.scope.enter_context(warning_of_long_waits(self._watched, ranks.rank, timeout))
+
+    def _answer_others(self) -> None:
+        for answer in self.watchers:
+            answer()
 
     def _close(self) -> None:
         for group in self.groups.values():

@@ -32,6 +32,8 @@ def count(loader: PreparedLoader, batch: Batch) -> None:
     stats.batches += 1
     stats.samples += batch.samples
     stats.repeated += batch.samples if batch.position.cycle else batch.repeats
+    if stats.sources is not None:
+        stats.sources.add(loader.sources_of(batch))
 
 
 class CombinedIterator(Iterator[StepBatch]):
@@ -82,7 +84,8 @@ class CombinedIterator(Iterator[StepBatch]):
         data, first = [None if batch is None else batch.data for batch in batches], batches[0]
         positions = self.close() if last else tuple(self._positions)
         samples, plan = (0, None) if first is None else (first.samples, first.plan)
-        return StepBatch(data, self.number - 1, last, positions, samples, plan, self.number)
+        place = max(self.number, 0 if first is None else first.position.batches)  # which counts those that have gone
+        return StepBatch(data, self.number - 1, last, positions, samples, plan, place)
 
     def _read(self, at: int) -> Batch | None:
         batch = None if self._spent[at] else next(self._members[at], None)

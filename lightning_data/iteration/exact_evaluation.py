@@ -96,7 +96,8 @@ class ExactEvaluation:
     def _open_dealt(self, positions: Sequence[Position]) -> list[IndexedIterator]:
         """If every rank can tell from the order alone what each will have in each step."""
         loaders = [each for each in self._loaders if isinstance(each, IndexedLoader) and each.order.dealt]
-        if len(loaders) < len(self._loaders) or not all(each.predictable and not each.cycle_to for each in loaders):
+        known = all(each.predictable and not (each.cycle_to or each.leaves_out) for each in loaders)
+        if len(loaders) < len(self._loaders) or not known:
             return []
         shapes = {(each.order.entries(), each.order.layout) for each in loaders}
         self._zipped = len(loaders) == 1 or (len(shapes) == 1 and loaders[0].order.layout.batching)
@@ -166,8 +167,7 @@ class ExactEvaluation:
                 self._compare_ranks()
             level = self._needs_level(bool(lacking))
             if step and level and not whole and size is not None and size > -least:
-                rest = step._replace(data=sliced(step.data, slice(-least, None)), plan=None, samples=size + least)
-                step = step._replace(data=sliced(step.data, slice(-least)), plan=None, samples=-least)
+                step, rest = _part(step, slice(-least), -least), _part(step, slice(-least, None), size + least)
             if level and lacking:
                 data = self.guard.share(step.data if step else [], donor)
                 step = step or self._replay(data)
@@ -177,3 +177,10 @@ class ExactEvaluation:
     def _compare_ranks(self) -> None:
         for loader in self._loaders:
             loader.compare_ranks(self._ranks)
+
+
+def _part(step: StepBatch, which: slice, samples: int) -> StepBatch:
+    plan = step.plan
+    by_row = plan is not None and plan.samples == rows(step.data) and plan.samples > 1
+    plan = plan._replace(indices=plan.indices[which], samples=samples) if plan and by_row else None
+    return step._replace(data=sliced(step.data, which), plan=plan, samples=samples)

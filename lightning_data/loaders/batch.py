@@ -1,7 +1,7 @@
 """The contract between a loader and a loop: an iterator of batches that carry the position after them."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning_data.loaders.position import Position
@@ -15,6 +15,7 @@ class Batch(NamedTuple):
     last: bool = False  # known to be the last of its pass; an iterator may also end unannounced
     repeats: int = 0  # samples in it that are padding
     plan: BatchPlan | None = None  # has its indices, where they are known
+    sources: Sequence[int] = ()  # of the items that a mix of streams gave for it
 
 
 class BatchIterator(Iterator[Batch]):

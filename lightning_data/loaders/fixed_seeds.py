@@ -20,7 +20,7 @@ class FixedSeeds(LoaderSeeds):
     twins: Sequence[int] = ()  # for each generator of a stream, the first that began in the same state
 
     def read(self) -> EpochSeeds:
-        return _FixedEpochSeeds(self.seed, self.states, held=self.held, fixed=self)
+        return _FixedEpochSeeds(self.seed, self.states, held=self.held, lasting=self.seed, fixed=self)
 
     def move_on(self) -> None:
         pass

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_data.loaders.batch import BatchIterator
+from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.position import RESUME_CURE, PassEnd, Position
@@ -56,6 +56,10 @@ class PreparedLoader(ABC):
 
     def compare_ranks(self, ranks: Ranks) -> None:  # noqa: B027
         """A collective, now and then during a pass."""
+
+    def sources_of(self, batch: Batch) -> Any:
+        """For each of its samples, the number of its source in a mix."""
+        return batch.sources
 
     def with_seeds(self, seeds: LoaderSeeds) -> "PreparedLoader":
         return replace(self, seeds=seeds)

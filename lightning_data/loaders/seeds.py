@@ -25,6 +25,7 @@ class EpochSeeds:
     drawn: bool = False  # `seed` came from a generator, so it is new in each epoch unless the user wants it the same
     held: Sequence[Any] = field(default=(), compare=False)
     dataset_digests: Mapping[str, int] = field(default_factory=dict, compare=False)  # of the dataset's generators
+    lasting: int = 0  # the same in every epoch, for orders that run on from one to the next
 
     def for_sampler(self, epoch: int, cycle: int) -> BorrowedGenerators:
         seeds = [mix(str(state), cycle) for state in self.states] if cycle else []
@@ -69,7 +70,7 @@ class LoaderSeeds:
         generator = self.current_generator
         seed = self.seed if generator is None else self.ranks.broadcast(generators.next_seed(generator))
         states = self.held_ranks.broadcast(list(map(generators.encode, self.held))) if self.held else []
-        return EpochSeeds(seed, states, generator is not None, self.held)
+        return EpochSeeds(seed, states, generator is not None, self.held, lasting=self.seed)
 
     def after(self, epoch: EpochSeeds) -> EpochSeeds:
         """What this rank expects `read` to give next, if no generators are held."""

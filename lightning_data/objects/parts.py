@@ -3,6 +3,8 @@
 import inspect
 import io
 import random
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, Protocol, TypeGuard
@@ -23,6 +25,19 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Mixture(ABC):
+    """A stream of the items of others. Its ``set_epoch`` only passes the call on, so the Trainer calls theirs."""
+
+    streams: list[Any]
+    sizes: dict[Any, int | None]  # by name
+    drawn: Callable[[], deque[int] | None] | None = None  # where the next iteration notes each item's stream
+    loaded: list[int] | None = None  # the counts of items from which the next iteration goes on
+
+    @abstractmethod
+    def with_each(self, wrap: Callable[[Any], Any]) -> Any:
+        """The same mix of what ``wrap`` makes of its streams."""
 
 
 def _accepts(value: object, method: str, *args: object) -> bool:
@@ -94,6 +109,11 @@ def datasets_in(*roots: object, sampled: bool = False) -> list[Any]:
     return _nested(roots, is_dataset, sampled)
 
 
+def mixture_in(dataset: object) -> Mixture | None:
+    """The outermost."""
+    return next((part for part in reversed(datasets_in(dataset, sampled=True)) if isinstance(part, Mixture)), None)
+
+
 def is_epoch_listener(value: object) -> bool:
     return is_dataset(value) and hasattr(value, "set_epoch")
 
@@ -128,7 +148,8 @@ def epoch_setters_in(root: object) -> list[Any]:
         kind: type = type(value)
         return may_hold_data(kind)
 
-    return list(find(root, lambda value: hasattr(type(value), "set_epoch") and is_data(value), is_data, 24).values())
+    found = find(root, lambda value: hasattr(type(value), "set_epoch") and is_data(value), is_data, 24).values()
+    return [each for each in found if not isinstance(each, Mixture)]
 
 
 def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Ranks:
         """Whether all ranks call with this key in time. Any subset may call, and all get the same answer."""
         return True
 
+    def tally(self, key: str, member: str) -> int | None:
+        """Local. Adds to a set that ranks with a store have in common. Returns its size, unless it had this member."""
+        members = vars(self).setdefault("_tallies", {}).setdefault(key, set())
+        return None if member in members else members.add(member) or len(members)
+
     @contextmanager
     def watching_collectives(self, listener: Callable[[int | None], None]) -> Iterator[bool]:
         """Local. Tells the listener before user code communicates. Yields whether that can be seen."""

@@ -97,6 +97,9 @@ class DistributedRanks(Ranks):
             poll(lambda: self._store.check([verdict]), patience)
         return self._store.compare_set(verdict, "", "yes" if everyone else "no") == b"yes"
 
+    def tally(self, key: str, member: str) -> int | None:
+        return self._store.add(key, 1) if self._store.add(f"{key}/{member}", 1) == 1 else None
+
     @contextmanager
     def watching_collectives(self, listener: Listener) -> Iterator[bool]:
         with watching_collectives(listener, ignored=self._group):

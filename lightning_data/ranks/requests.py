@@ -7,10 +7,7 @@ answered passes no point until it knows all counts, and all act at the first poi
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
-from lightning_data.ranks.alarm import watch_interval
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.store import Board
 
@@ -80,26 +77,9 @@ class Requests:
             self._answered = True
             board.post(f"requests/{self._round}", [self._passed, self._open()])
 
-    @contextmanager
-    def answering(self) -> Iterator[None]:
-        if self._board is None:
-            yield
-            return
-        over = threading.Event()
-        thread = threading.Thread(
-            target=self._watch, args=(self._board, over), name="lightning_data requests", daemon=True
-        )
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
-
-    def _watch(self, board: Board, over: threading.Event) -> None:
-        with suppress(RuntimeError):  # the store has gone with its rank
-            while not over.wait(watch_interval(board.size)):
-                if board.has(f"requests/{(seen := self._round)}"):
-                    with self._lock:
-                        if seen == self._round:
-                            self._answer(board)
+    def answer_others(self) -> None:
+        """For the board's thread."""
+        if self._board is not None and self._board.first(f"requests/{(seen := self._round)}") is not None:
+            with self._lock:
+                if seen == self._round:
+                    self._answer(self._board)

@@ -1,11 +1,14 @@
 """Exchanges through the process group's store, which needs no connection between ranks and pairs with no collective."""
 
 import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_data.ranks.alarm import Alarm, poll
+from lightning_data.ranks.alarm import Alarm, poll, watch_interval
 
 
 class Board:
@@ -18,9 +21,9 @@ class Board:
         self._store.append(key, json.dumps([self.rank, value]) + "\n")  # type: ignore[attr-defined]
         self._store.add(f"{key}/count", 1)
 
-    def has(self, key: str) -> bool:
-        """Whether any rank has posted."""
-        return self._store.check([key])
+    def first(self, key: str) -> Any:
+        """What the first rank has posted, or None."""
+        return json.loads(self._store.get(key).splitlines()[0])[1] if self._store.check([key]) else None
 
     def read(self, key: str) -> list[Any]:
         """After this rank's own `post`. By rank."""
@@ -38,3 +41,21 @@ class Board:
     def exchange(self, key: str, value: Any) -> list[Any]:
         self.post(key, value)
         return self.read(key)
+
+    @contextmanager
+    def watching(self, look: Callable[[], None]) -> Iterator[None]:
+        """Calls ``look`` now and then from a thread, since the main one may be waiting in a collective."""
+        over = threading.Event()
+
+        def watch() -> None:
+            with suppress(RuntimeError):  # the store has gone with its rank
+                while not over.wait(watch_interval(self.size)):
+                    look()
+
+        thread = threading.Thread(target=watch, name="lightning_data board", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()

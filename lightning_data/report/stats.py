@@ -1,7 +1,11 @@
 """One rank's counters for one loader. Iterators write them, the report reads them, and nothing is decided by them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
+
+import numpy as np
 
 
 class Split(Enum):
@@ -17,6 +21,16 @@ class Split(Enum):
     OFF = "none", "whole: splitting is off"
     SAME = "none", "whole: same data on all ranks"
     UNKNOWN = "none", "whole: data differs by rank"
+
+
+class SourceCounts:
+    """The samples that each source of a mix has given. ``sizes`` is by their names, with None for one of no length."""
+
+    def __init__(self, sizes: Mapping[Any, int | None]) -> None:
+        self.sizes, self.samples = sizes, np.zeros(len(sizes), np.int64)
+
+    def add(self, sources: Any) -> None:
+        np.add.at(self.samples, np.asarray(sources, np.int64), 1)
 
 
 @dataclass
@@ -38,3 +52,14 @@ class LoaderStats:
     starting: float = 0.0  # of that, for workers to start and give their first batches
     waiting_since: float | None = None
     elapsed: float = 0.0
+    sources: SourceCounts | None = None
+    bad_samples: list[Any] = field(default_factory=list)  # their indices
+
+    def mixes(self, sizes: Mapping[Any, int | None]) -> None:
+        """Counts run on over a reload that gives the same sources."""
+        if self.sources is None or self.sources.sizes != sizes:
+            self.sources = SourceCounts(sizes)
+
+    def forget_samples(self) -> None:
+        self.samples = self.repeated = self.dropped = 0
+        self.sources = self.sources and SourceCounts(self.sources.sizes)

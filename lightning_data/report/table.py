@@ -1,7 +1,8 @@
 """The rows of the report, their advice, and the table that they print as."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from lightning_data.report.stats import LoaderStats, Split
 _LONG_WAIT = 0.1  # share of the time
 _SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
 _TIGHT_MEMORY = 90  # percent in use
+_LISTED = 8  # sources or bad samples of a loader that are printed
 _COLUMNS = ("loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
 
 
@@ -23,7 +25,8 @@ class Report(list[dict[str, Any]]):
             return "No data has been loaded."
         table = [_COLUMNS, *map(_cells, self)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        return "\n".join([*lines, *(line for row in self for line in _details(row))])
 
     __repr__ = __str__
 
@@ -47,6 +50,38 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
         row["advice"] or "-",
     )
     return tuple(map(str, cells))
+
+
+def _details(row: dict[str, Any]) -> Iterator[str]:
+    sources, bad = row["sources"], row["bad_samples"]
+    if len(sources) > _LISTED:
+        yield f"{row['name']} has {len(sources)} sources. The most repeated are:"
+        sources = sorted(sources, key=lambda each: -(each["passes"] or 0))[:_LISTED]
+    for each in sources:
+        passes = "" if each["passes"] is None else f", {each['passes']:.2f} passes"
+        yield f"{row['name']}, source {each['source']!r}: {each['samples']} samples{passes}"
+    if bad:
+        more = f" and {len(bad) - _LISTED} more" * (len(bad) > _LISTED)
+        yield f"{row['name']}, bad samples: {', '.join(map(repr, bad[:_LISTED]))}{more}"
+
+
+def _sources(replicas: Sequence[LoaderStats]) -> list[dict[str, Any]]:
+    counts = [stats.sources for stats in replicas if stats.sources is not None]
+    if not counts:
+        return []
+    sizes = counts[-1].sizes
+    totals: Any = sum(each.samples for each in counts if each.sizes.keys() == sizes.keys())
+    return [
+        {"source": name, "samples": samples, "passes": samples / size if size else None}
+        for (name, size), samples in zip(sizes.items(), totals.tolist(), strict=True)
+    ]
+
+
+def _bad_samples(replicas: Sequence[LoaderStats]) -> list[Any]:
+    indices = list({repr(index): index for stats in replicas for index in stats.bad_samples}.values())
+    with suppress(TypeError):  # a sampler's keys need have no order
+        return sorted(indices)
+    return indices
 
 
 def wait_share(waited: float, elapsed: float) -> float:
@@ -75,6 +110,8 @@ def summarise(
         "dropped": sum(stats.dropped for stats in replicas),
         "dropped_is_exact": all(stats.dropped_exact for stats in replicas),
         "workers_replaced": sum(stats.replaced for _, stats in by_rank),
+        "sources": _sources(replicas),
+        "bad_samples": _bad_samples(replicas),
         "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],
         "startup_share": [wait_share(stats.starting, stats.elapsed) for _, stats in by_rank],
     }
@@ -91,6 +128,8 @@ def summarise(
 def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
     if stats.split is Split.SAME or stats.workers_repeat:
         return "split it with shard()"
+    if row["bad_samples"]:
+        return "mend or remove the bad samples"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
     if max(row["wait_share"]) < _LONG_WAIT or stats.waited < _SLOW_BATCH * stats.batches:

@@ -33,7 +33,7 @@ class Preemption:
         if self._adapter is not None:
             run = self._adapter.run
             self.requests = Requests(run.ranks, run.ranks.board)
-            run.scope.enter_context(self.requests.answering())
+            run.watchers.append(self.requests.answer_others)
 
     def look(self, by_all: bool = True) -> None:
         """After this, ``trainer.received_sigterm`` is the same on all ranks."""

@@ -47,7 +47,7 @@ class AheadLoaderIter(IndexedLoaderIter):
                 self._guessed += 1
                 yield request
 
-    def _take(self) -> Delivery:
+    def _take(self) -> Delivery | None:
         if self._guessed and self._guessed == len(self._requests.out):
             raise StopIteration
         return super()._take()

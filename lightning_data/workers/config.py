@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from lightning_data.options import DataOptions
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.bad_samples.ledger import Ledger
+from lightning_data.workers.bad_samples.mending import Repair
 from lightning_data.workers.processes.handover import Handover
 from lightning_data.workers.transport.cuda import CudaFeed
 
@@ -26,6 +28,7 @@ class WorkerConfig:
     wrap_init: Callable[[Any], Any] | None = None
     static: bool = False  # workers that we keep would load what new ones do
     feed: CudaFeed | None = None
+    ledger: Ledger | None = None  # if samples may be bad
     handover: Handover = field(default_factory=Handover)
 
 
@@ -52,6 +55,7 @@ class PassSettings(NamedTuple):
     generator_keys: Mapping[str, int] = {}  # by path, for those that are seeded for each batch
     keeps_states: bool = False  # a stream's state comes with its batches
     start: StreamState | None = None
+    spares: Sequence[Any] = ()  # the first entries of the order, to take the place of bad samples
 
 
 class FetchRequest(NamedTuple):
@@ -68,6 +72,7 @@ class Delivery(NamedTuple):
     batch: Any
     samples: int | None = None
     state: StreamState | None = None
+    sources: Sequence[int] = ()  # of the items that a mix gave for it
 
 
 @dataclass(eq=False)
@@ -81,4 +86,5 @@ class LoaderPass:
     most: int | None = None  # batches that the reader will take
     guess_next: "Callable[[], LoaderPass] | None" = None  # if the order can be known ahead
     dropped: int = 0
+    repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
     error: Exception | None = None  # some wrappers swallow it

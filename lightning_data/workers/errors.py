@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 from lightning_data.objects.pickling import ReturningPickler
 
+BAD_SAMPLES_CURE = "To go on past samples that cannot be read, pass `Trainer(data=DataOptions(max_bad_samples=...))`."
+
 
 def name_samples(indices: Any) -> str:
     """Such as "index 4711" or "indices 1, 2, 3"."""

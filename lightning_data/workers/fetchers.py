@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from lightning_data.objects.parts import generators_in
 from lightning_data.order.keys import mix, nth
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
+from lightning_data.workers.bad_samples.mending import may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
-from lightning_data.workers.errors import name_samples
+from lightning_data.workers.errors import BAD_SAMPLES_CURE, name_samples
 from lightning_data.workers.gather import is_torch_subset
-from lightning_data.workers.stream_states import StateKeeper
+from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 from lightning_data.workers.threads import Threads
 
 FetcherParts = tuple[str, Any, Callable[[Any], Any], Sequence[Any], PassSettings]  # the first fields of each
@@ -72,6 +73,7 @@ class IndexFetcher(Fetcher):
     gather: Callable[[Any, Any], Any] | None = None
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
+    advice: str = BAD_SAMPLES_CURE
     _scope: SeededRng = field(default_factory=SeededRng)
     _threads: Threads | None = None
 
@@ -95,37 +97,49 @@ class IndexFetcher(Fetcher):
             self._threads.close()
 
     def _fetch(self, request: FetchRequest) -> Any:
-        indices = request.indices
-        if self.gather is not None and isinstance(indices, np.ndarray):
-            indices = indices.tolist()
+        if self.gather is not None and isinstance(request.indices, np.ndarray):
+            request = request._replace(indices=request.indices.tolist())
         if not self.settings.generator_keys:
-            return self._load(indices, request.following)
+            return self._load(request)
         with self._held_generators(request.number):
-            return self._load(indices, request.following)
+            return self._load(request)
 
-    def _load(self, indices: Any, following: Any) -> Any:
-        samples = self._samples(indices, following) if self.batched else self._sample(indices)
+    def _load(self, request: FetchRequest) -> Any:
+        indices = request.indices
+        if not self.batched:
+            samples = self._sample(indices)
+        elif self._has_getitems():
+            samples = self._samples(indices)
+        elif self.threads:
+            samples = self._on_threads(request, self._sample)
+        else:
+            samples = [self._sample(index) for index in indices]
+        return self._collated(samples, indices)
+
+    def _collated(self, samples: Any, indices: Any) -> Any:
         try:
             return self.collating(self.collate_fn, samples)
         except Exception as error:
             self._note(error, f"collating {name_samples(indices)}")
             raise
 
-    def _samples(self, indices: Any, following: Any) -> Any:
+    def _has_getitems(self) -> bool:
         source = self.dataset
         while is_torch_subset(source):
             source = source.dataset
-        if getattr(source, "__getitems__", None):
-            try:
-                return self.dataset.__getitems__(indices)
-            except Exception as error:
-                self._note(error, f"loading {name_samples(indices)}")
-                raise
-        if not self.threads:
-            return [self._sample(index) for index in indices]
+        return bool(getattr(source, "__getitems__", None))
+
+    def _on_threads(self, request: FetchRequest, load: Callable[[Any], Any]) -> list[Any]:
         if self._threads is None:
-            self._threads = Threads(self.threads, self._sample)
-        return self._threads.load(indices, following)
+            self._threads = Threads(self.threads, load)
+        return self._threads.load(request.indices, request.following)
+
+    def _samples(self, indices: Any) -> Any:
+        try:
+            return self.dataset.__getitems__(indices)
+        except Exception as error:
+            self._note_loading(error, indices)
+            raise
 
     def _sample(self, index: Any) -> Any:
         try:
@@ -133,8 +147,13 @@ class IndexFetcher(Fetcher):
         except StopIteration as error:  # would pass for the end of the epoch, on this rank alone
             raise RuntimeError(f"The dataset of {self.name} raised StopIteration at {name_samples(index)}.") from error
         except Exception as error:
-            self._note(error, f"loading {name_samples(index)}")
+            self._note_loading(error, index)
             raise
+
+    def _note_loading(self, error: Exception, indices: Any) -> None:
+        self._note(error, f"loading {name_samples(indices)}")
+        if self.advice and may_skip(error):
+            add_note(error, self.advice)
 
 
 class SeededIndices(list[Any]):
@@ -173,21 +192,28 @@ class Dropped:
     """Stands for a stream's short batch that ``drop_last`` discards."""
 
 
+class StreamAnswer(NamedTuple):
+    samples: int
+    batch: Any = None
+    saved: bytes | None = None  # the stream's state after it
+    sources: Sequence[int] = ()  # of the items that a mix gave for it
+
+
 @dataclass(eq=False)
 class StreamFetcher(Fetcher):
-    """Answers each request with its reader's next batch: the number of samples, the batch, and the stream's state."""
+    """Answers each request with its reader's next batch."""
 
     batch_size: int | None = None
     drop_last: bool = False
     persistent: bool = False
     _salt: int | None = None
-    _pass: Iterator[tuple[int, Any, bytes | None]] | None = None
+    _pass: Iterator[StreamAnswer] | None = None
 
-    def __getitem__(self, request: FetchRequest) -> tuple[int, Any, bytes | None]:
+    def __getitem__(self, request: FetchRequest) -> StreamAnswer:
         if request.settings is not None:
             self._begin_reading(request.settings)
         assert self._pass is not None
-        return next(self._pass, (ENDED, None, None))
+        return next(self._pass, StreamAnswer(ENDED))
 
     def _begin_reading(self, settings: PassSettings) -> None:
         if self.worker is not None and self.persistent:
@@ -197,23 +223,24 @@ class StreamFetcher(Fetcher):
         self.begin_pass(settings)
         self._pass = self._read(settings)
 
-    def _read(self, settings: PassSettings) -> Iterator[tuple[int, Any, bytes | None]]:
+    def _read(self, settings: PassSettings) -> Iterator[StreamAnswer]:
         keeper, start = StateKeeper(self.dataset, self.dataset) if settings.keeps_states else None, WorkerState()
         if settings.start is not None:
             start = settings.start.workers[self.worker or 0]
             if (self.worker or 0) < settings.start.turn:
-                yield PASSED, None, None
+                yield StreamAnswer(PASSED)
         if keeper is not None and start.saved is not None and keeper.load(start.saved):
             return
+        drawn = DrawnSources(self.dataset)
         for number, (samples, batch) in enumerate(self._batches()):
-            saved = None
+            saved, sources = None, drawn.take()
             if keeper is not None:
                 try:
                     saved = keeper.after_batch(ended=samples < (self.batch_size or 1))
                 except Exception:  # torch never asks a dataset for its state, so one that fails to give it has none
                     keeper = None
             if number >= start.behind:
-                yield samples, batch, saved
+                yield StreamAnswer(samples, batch, saved, sources)
 
     def _batches(self) -> Iterator[tuple[int, Any]]:
         done, items = 0, None

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, WorkerConfig
-from lightning_data.workers.errors import name_samples
+from lightning_data.workers.errors import BAD_SAMPLES_CURE, name_samples
 from lightning_data.workers.fetchers import Fetcher, FetcherParts, IndexFetcher
 from lightning_data.workers.gather import can_gather, gather
 from lightning_data.workers.loader_iter import RankLoaderIter
@@ -27,6 +27,8 @@ def _with_following(requests: Iterator[FetchRequest], workers: int) -> Iterator[
 
 
 class IndexedLoaderIter(RankLoaderIter):
+    _cure = f" {BAD_SAMPLES_CURE}"
+
     def __init__(
         self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass], kept: bool = False
     ) -> None:
@@ -47,11 +49,17 @@ class IndexedLoaderIter(RankLoaderIter):
         return requests
 
     def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
-        threads = self._config.options.threads
-        return IndexFetcher(*parts, batched=self._batched, gather=self._gather, threads=threads, home=self._home)
+        return IndexFetcher(*parts, **self._fetching())
 
-    def _take(self) -> Delivery:
-        return Delivery(self._answer()[1])
+    def _fetching(self) -> dict[str, Any]:
+        threads = self._config.options.threads
+        return {"batched": self._batched, "gather": self._gather, "threads": threads, "home": self._home}
+
+    def _take(self) -> Delivery | None:
+        return self._deliver(*self._answer())
+
+    def _deliver(self, request: FetchRequest, result: Any) -> Delivery | None:
+        return Delivery(result)
 
     def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
         assert self._worker is not None

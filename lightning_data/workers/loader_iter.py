@@ -51,6 +51,8 @@ class RankLoaderIter(LoaderIterator):
     One that is ``kept`` serves pass after pass, with workers that act as new ones unless the user's persist.
     """
 
+    _cure = ""  # for a batch that kills every worker
+
     def __init__(
         self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass], kept: bool = False
     ) -> None:
@@ -77,7 +79,8 @@ class RankLoaderIter(LoaderIterator):
     def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
         raise NotImplementedError
 
-    def _take(self) -> Delivery:
+    def _take(self) -> Delivery | None:
+        """None for a batch that has no sample left."""
         raise NotImplementedError
 
     def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
@@ -221,7 +224,8 @@ class RankLoaderIter(LoaderIterator):
                 self._due = True
             else:
                 self._deaths.pop(IDLE, None)
-                return delivery
+                if delivery is not None:
+                    return delivery
 
     def _replace(self, death: WorkerDiedError) -> None:
         self._inner.abandon()
@@ -229,10 +233,15 @@ class RankLoaderIter(LoaderIterator):
         self._deaths[culprit] += 1
         told = f"In {self._config.name}, {death}{where}"
         if self._deaths[culprit] >= _TRIES:
-            raise RuntimeError(f"{told}, {_TRIES} times in a row. {death.cure}") from death
+            raise RuntimeError(
+                f"{told}, {_TRIES} times in a row. {death.cure}{self._cure * (culprit != IDLE)}"
+            ) from death
         self._config.stats.replaced += max(len(death.workers), 1)
-        warnings.warn(f"{told}. New workers are fetching the lost batches again.", stacklevel=2)
+        self._tell_of_death(culprit, f"{told}. New workers are fetching the lost batches again.")
         self._launch()
+
+    def _tell_of_death(self, culprit: int, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
 
     def _shutdown_workers(self) -> None:
         """Under torch's name, by which Lightning and loader subclasses stop an iterator."""

@@ -1,11 +1,13 @@
 """Takes a stream's own ``state_dict`` as its batches are read, since a checkpoint needs that of an earlier batch."""
 
 import pickle
+import weakref
+from collections import deque
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_data.objects.parts import Stateful, generators_in
+from lightning_data.objects.parts import Stateful, generators_in, mixture_in
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState
 
@@ -24,6 +26,18 @@ class SavedState(NamedTuple):
     @staticmethod
     def loads(data: bytes) -> "SavedState":
         return pickle.loads(data)
+
+
+class DrawnSources:
+    """For as long as it lives, a mix in the dataset notes which of its streams each item comes from."""
+
+    def __init__(self, dataset: object) -> None:
+        self._drawn: deque[int] = deque()
+        if (mixture := mixture_in(dataset)) is not None:
+            mixture.drawn = weakref.ref(self._drawn)
+
+    def take(self) -> list[int]:
+        return [self._drawn.popleft() for _ in range(len(self._drawn))]
 
 
 class StateKeeper:

@@ -33,7 +33,7 @@ class StreamLoaderIter(RankLoaderIter):
 
     def _read(self) -> Delivery:
         while self._reading:
-            request, (samples, batch, saved) = self._answer()
+            request, (samples, batch, saved, sources) = self._answer()
             worker = request.number % len(self._states)
             if samples == ENDED:
                 self._reading.discard(worker)
@@ -41,7 +41,8 @@ class StreamLoaderIter(RankLoaderIter):
                 state = self._states[worker]
                 self._states[worker] = WorkerState(saved) if saved else WorkerState(state.saved, state.behind + 1)
                 if not isinstance(batch, Dropped):
-                    return Delivery(batch, samples, StreamState(tuple(self._states), (worker + 1) % len(self._states)))
+                    after = StreamState(tuple(self._states), (worker + 1) % len(self._states))
+                    return Delivery(batch, samples, after, sources)
                 self._pass.dropped += samples * (not self._behind)
         if not self._outlives_passes and self._parts.num_workers:
             self._inner.stop_soon()

@@ -1,6 +1,5 @@
 """A rank's copy of a DataLoader over indexable data."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,16 +8,17 @@ from torch.utils.data import BatchSampler, DataLoader
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.indexed.index_queue import IndexQueue
-from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.indexed.rank_order import DealtPass, RankOrder
 from lightning_data.loaders.indexed.stand_ins import RankBatchSampler, RankSampler, SeededBatches, StandIn
 from lightning_data.loaders.rank_copy import MAKE_ITERATOR, Passes, RankCopy, has_own_iterator
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.parts import has_own_iter, has_state
 from lightning_data.order.keys import mix
-from lightning_data.order.layout import BatchPlan, Tail
+from lightning_data.order.layout import Tail
 from lightning_data.order.tails import cut_again, fill
 from lightning_data.workers.ahead import AheadLoaderIter
+from lightning_data.workers.bad_samples.loader_iter import MendingAheadLoaderIter, MendingLoaderIter
 from lightning_data.workers.config import LoaderPass, PassSettings
 from lightning_data.workers.fetchers import SampleFetcher
 from lightning_data.workers.indexed import IndexedLoaderIter
@@ -57,15 +57,15 @@ class IndexPasses(Passes):
         return steps and steps + self.shows_opening
 
     def link(
-        self, plans: Iterable[BatchPlan], epoch: int, cycle: int, number: int = 0, followed: bool = True
+        self, dealt: DealtPass, epoch: int, cycle: int, number: int = 0, followed: bool = True
     ) -> tuple[LoaderPass, IndexQueue]:
-        return self._link(plans, self.order.seeds, epoch, cycle, number, followed)
+        return self._link(dealt, self.order.seeds, epoch, cycle, number, followed)
 
     def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
         return self._link(self.order.deal_ahead(epoch, seeds, tail), seeds, epoch, 0, 0, followed=False)[0]
 
     def _link(
-        self, plans: Iterable[BatchPlan], seeds: EpochSeeds, epoch: int, cycle: int, number: int, followed: bool
+        self, dealt: DealtPass, seeds: EpochSeeds, epoch: int, cycle: int, number: int, followed: bool
     ) -> tuple[LoaderPass, IndexQueue]:
         context = self._context
         seed = mix(seeds.seed, "fetch", context.rank)
@@ -80,8 +80,9 @@ class IndexPasses(Passes):
             generator_keys={
                 path: mix(each, epoch, cycle, context.rank) for path, each in seeds.dataset_digests.items()
             },
+            spares=dealt.spares,
         )
-        queue = IndexQueue(plans, key, number, self.order.is_computed, followed)
+        queue = IndexQueue(dealt.plans, key, number, self.order.is_computed, followed)
         return LoaderPass(settings, self.listeners.parts, queue.requests), queue
 
     def take(self) -> LoaderPass:
@@ -92,9 +93,10 @@ class IndexPasses(Passes):
         order, opens, pads = self.order, self.shows_opening, self._evaluates and not self._context.own_loop
         epoch, cycle = order.epoch if self._spare_epoch is None else self._spare_epoch, -self._spares
         self._spares += 1
-        plans = order.deal_spare(epoch, cycle, Tail.PAD if pads and not opens else order.tail)
-        plans = cut_again(plans, order.layout, fill) if pads and opens else plans
-        return self.link(plans, epoch, cycle, followed=False)[0]
+        dealt = order.deal_spare(epoch, cycle, Tail.PAD if pads and not opens else order.tail)
+        if pads and opens:
+            dealt = dealt._replace(plans=cut_again(dealt.plans, order.layout, fill))
+        return self.link(dealt, epoch, cycle, followed=False)[0]
 
 
 class IndexedCopy(RankCopy):
@@ -134,13 +136,15 @@ class IndexedCopy(RankCopy):
         super().release()
 
     def _new_iterator(self) -> RankLoaderIter:
-        return IndexedLoaderIter(self.loader, self.config, self.passes.take)
+        kind = IndexedLoaderIter if self.config.ledger is None else MendingLoaderIter
+        return kind(self.loader, self.config, self.passes.take)
 
     def _new_kept_iterator(self) -> RankLoaderIter | None:
         parts = self.loader, self.config, self.passes.take
         if not self.passes.listeners.parts and (resident := resident_iterator(*parts)) is not None:
             return resident
-        return AheadLoaderIter(*parts, kept=True) if self.loader.num_workers else None
+        kind = AheadLoaderIter if self.config.ledger is None else MendingAheadLoaderIter
+        return kind(*parts, kept=True) if self.loader.num_workers else None
 
     def _start_iterator(self) -> Any:
         if not has_own_iterator(self.loader):

@@ -1,6 +1,6 @@
 """A pass that follows an order: each step is one batch, so it can begin anywhere and knows where it ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from torch.utils.data import DistributedSampler
@@ -29,7 +29,7 @@ class OrderIterator(BatchIterator):
         self._cut_off = 0  # entries that `drop_last` has been seen to drop
 
     def _deal(self, dealt: DealtPass) -> None:
-        position, self._run = self._position, dealt.run
+        position, self._run, self._dealt = self._position, dealt.run, dealt
         if position.batches and position.head not in (None, dealt.head):
             self._loader.context.warn(
                 "order",
@@ -40,11 +40,27 @@ class OrderIterator(BatchIterator):
         self._position = position._replace(head=dealt.head, moved=False)
         self._link(dealt.plans)
 
-    def _link(self, plans: Iterable[BatchPlan]) -> None:
-        position = self._position
-        link, self._queue = self._loader.copy.passes.link(plans, position.epoch, position.cycle, position.batches)
+    def _link(self, plans: Iterator[BatchPlan]) -> None:
+        position, dealt = self._position, self._dealt._replace(plans=plans)
+        link, self._queue = self._loader.copy.passes.link(dealt, position.epoch, position.cycle, position.batches)
         link.guess_next = self._loader.guess_after(position, self._tail)
         self._reader = LoaderReader(self._loader, link)
+
+    def _as_loaded(self, plan: BatchPlan, number: int) -> BatchPlan:
+        """The plan of batch ``number``, after what was done about its bad samples."""
+        if (repair := self._reader.link.repairs.pop(number, None)) is None:
+            return plan
+        samples, own = len(repair.indices), plan.samples - plan.repeats
+        self._stats.dropped += max(plan.samples - samples, 0) * (not plan.replay)
+        repeats = min(plan.repeats + sum(place < own for place in repair.refilled), samples)
+        indices = repair.indices if self._order.source.slot == "batch_sampler" or samples != 1 else repair.indices[0]
+        return plan._replace(
+            indices=indices, samples=samples, repeats=samples if len(repair.refilled) == samples else repeats
+        )
+
+    def _has_gone(self, number: int) -> bool:
+        """Whether the loader has passed over this batch, since all its samples are bad."""
+        return (repair := self._reader.link.repairs.get(number)) is not None and not repair.indices
 
     def _count_end(self, plan: BatchPlan) -> None:
         """What the last step drops, and what a `DistributedSampler` of the user's has added or dropped."""
@@ -92,7 +108,8 @@ class IndexedIterator(OrderIterator):
         self._lazy = not (foresee or order.dealt or order.is_computed or loader.loader.num_workers or steps is None)
         self._most = length if length is not None and steps is not None and length < steps else None
         self._deal(order.deal(position, self._tail, lazy=self._lazy))
-        self.level = ranks.size == 1 or self._compare(ranks)
+        self.reads_ahead = loader.leaves_out  # its last batch may go
+        self.level = (ranks.size == 1 or self._compare(ranks)) and not loader.leaves_out
 
     def _compare(self, ranks: Ranks) -> bool:
         order = self._order
@@ -121,21 +138,35 @@ class IndexedIterator(OrderIterator):
     def __next__(self) -> Batch:
         if not self._has_batch():
             raise StopIteration
-        before = self._position
         if not self._reader.started:
             with SeededRng(self._reader.link.settings.seed):  # for a strategy's wrapper that draws a seed of its own
                 self._reader.start()
         try:
             data = self._reader.read()
         except StopIteration:
+            if self._pass_over_gone() and not self._has_batch():
+                raise
             raise RuntimeError(
-                f"`{type(self._loader.outer).__name__}` ended after {before.batches} batches of {self._loader.name},"
-                " while its sampler had more. Give it a `__len__` that says how many batches it yields."
+                f"`{type(self._loader.outer).__name__}` ended after {self._position.batches} batches of"
+                f" {self._loader.name}, while its sampler had more. Give it a `__len__` that says how many batches it"
+                " yields."
             ) from None
-        plan = self.skip()
-        position = self._position = Position(before.epoch, before.cycle, before.batches + 1, plan.end, *before[4:])
+        if self._reader.link.repairs:
+            self._pass_over_gone()
+        plan, position = self._advance(), self._position
         last = plan.last or position.batches == self._most or not (self._lazy or self._has_batch())
         return Batch(data, plan.samples, position, last, plan.samples if plan.replay else plan.repeats, plan)
+
+    def _advance(self) -> BatchPlan:
+        plan, before = self.skip(), self._position
+        self._position = Position(before.epoch, before.cycle, before.batches + 1, plan.end, *before[4:])
+        return self._as_loaded(plan, before.batches)
+
+    def _pass_over_gone(self) -> bool:
+        any_gone = self._has_gone(self._position.batches)
+        while self._has_gone(self._position.batches):
+            self._advance()
+        return any_gone
 
     def skip(self) -> BatchPlan:
         """Passes over the upcoming step, in which this rank has nothing of its own."""

@@ -9,22 +9,24 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_data.loaders.batch import BatchIterator
+from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.indexed.digests import digests_of
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.iterator import IndexedIterator
-from lightning_data.loaders.indexed.orders import is_torchs
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.indexed.subclass_iterator import SubclassIterator
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.reading import progress_bar
+from lightning_data.loaders.samplers.base import is_stateless
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.parts import epoch_listeners_in, generators_in, has_own_iter, length_of, samplers_in
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.bad_samples.mending import Refill
 from lightning_data.workers.config import LoaderPass
 from lightning_data.workers.processes.renewal import only_seeds
 
@@ -37,6 +39,7 @@ class IndexedLoader(PreparedLoader):
     subsets: int | None = None  # a digest of the indices of every `Subset` in it
     dataset_integers: int = 0
     earlier: Sequence[PreparedLoader] = ()  # the stage's loaders before this one
+    mix_sampler: MixSampler | None = None  # that its indices come from
 
     @property
     def order(self) -> RankOrder:
@@ -56,11 +59,16 @@ class IndexedLoader(PreparedLoader):
         return not isinstance(self.outer, DataLoader) and length_of(self.outer) in (None, length_of(self.loader))
 
     @property
+    def leaves_out(self) -> bool:
+        """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
+        return (ledger := self.copy.config.ledger) is not None and ledger.refill is Refill.NEVER
+
+    @property
     def depends_on_past(self) -> bool:
         """Whether the sampler may change as it runs, say by shuffling a list in place."""
         plain = (Sequence, np.ndarray, torch.Tensor)
         parts = () if self.order.is_computed else samplers_in(self.order.sampler)
-        return any(isinstance(part, Iterator) or not (is_torchs(part) or isinstance(part, plain)) for part in parts)
+        return any(isinstance(part, Iterator) or not (is_stateless(part) or isinstance(part, plain)) for part in parts)
 
     def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
         return replace(
@@ -89,6 +97,8 @@ class IndexedLoader(PreparedLoader):
         seeds = replace(self.seeds.read(), dataset_digests=self._dataset_digests())
         self.seeds.move_on()
         self.order.use_seeds(seeds)
+        for sampler in self.order.seeded:
+            sampler._look_again()
         return position._replace(seeds=seeds)
 
     def open(self, position: Position, ranks: Ranks, foresee: bool = False) -> BatchIterator:
@@ -98,6 +108,11 @@ class IndexedLoader(PreparedLoader):
         if self.predictable and position.entries is not None:
             return IndexedIterator(self, position, ranks, foresee)
         return SubclassIterator(self, position, ranks)
+
+    def sources_of(self, batch: Batch) -> Any:
+        return (
+            () if self.mix_sampler is None or batch.plan is None else self.mix_sampler._sources_of(batch.plan.indices)
+        )
 
     def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
         """What makes the next epoch's pass, if workers may load that early.

@@ -1,16 +1,20 @@
 """Samplers whose order is computed from a seed rather than run: constant memory, and any position at once."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
-from lightning_data.order.computed import Computed, Order
+from lightning_data.order.computed import Computed, Indices, Order
 from lightning_data.order.keys import mix
 
 
 class ComputedSampler(Sampler[int], ABC):
     """A subclass is split, sought and resumed as torch's shuffle is."""
+
+    in_runs = False  # in training, each rank takes a batch of neighbouring indices rather than every n-th
 
     @abstractmethod
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
@@ -32,6 +36,12 @@ def computed_order(sampler: Any, seed: int = 0, epoch: int = 0, cycle: int = 0) 
         size = len(sampler.data_source)
         return Computed(size, len(sampler) if size else 0, order_key(seed, epoch, cycle), sampler.replacement)
     return None
+
+
+def chunks_of(order: Order, size: int = 2**13) -> Iterator[Indices]:
+    return (
+        order.at(np.arange(at, min(at + size, order.length), dtype=np.int64)) for at in range(0, order.length, size)
+    )
 
 
 def is_torchs(sampler: object) -> bool:

@@ -3,27 +3,31 @@
 import copy
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.indexed.index_source import IndexSource
-from lightning_data.loaders.indexed.orders import computed_order, is_torchs, order_key
+from lightning_data.loaders.indexed.orders import ComputedSampler, computed_order, is_torchs, order_key
 from lightning_data.loaders.indexed.sampler_run import SamplerRun
 from lightning_data.loaders.position import Position
+from lightning_data.loaders.samplers.base import SeededSampler, is_stateless
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.copies import trial_copy
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import follows_epochs, samplers_in
 from lightning_data.order.dealing import count_steps, deal
+from lightning_data.order.keys import mix
 from lightning_data.order.layout import BatchPlan, Layout, Tail
 from lightning_data.order.tails import opening_size
+from lightning_data.workers.bad_samples.mending import plain_index
 
 _PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare
 _HEAD = 8  # entries by which a resumed pass is recognised
@@ -35,6 +39,7 @@ class DealtPass(NamedTuple):
     plans: Iterator[BatchPlan]
     head: int | None = None  # a digest of the order's first entries, if a sampler draws them
     run: SamplerRun | None = None
+    spares: Sequence[Any] = ()  # the order's first entries, to take the place of bad samples
 
 
 class RankOrder:
@@ -47,8 +52,10 @@ class RankOrder:
             self.sampler = SequentialSampler(self.sampler.data_source)
         self.tail = Tail.PAD if context.pad else Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
         self.is_computed = computed_order(self.sampler) is not None
+        self.seeded = [part for part in samplers_in(self.sampler) if isinstance(part, SeededSampler)]
         self.layout = self._whole_layout()
         self.ignored = False
+        self.spares = 0  # entries that each pass keeps as such
         self.epoch, self.seeds = context.epoch, EpochSeeds(0)
         self._first_run: SamplerRun | None = None  # of the epoch; it has seen `set_epoch`
         self._reshuffles: bool | None = None
@@ -62,7 +69,8 @@ class RankOrder:
         # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
         gathers = context.stage == "predict" and context.options.gather_predictions
         blocks = not context.pad and (gathers or batcher.drop_last)
-        grouped = context.stage == "train" and not self.is_computed and not is_torchs(self.sampler)
+        laid_out = self.sampler.in_runs if isinstance(self.sampler, ComputedSampler) else not is_torchs(self.sampler)
+        grouped = context.stage == "train" and laid_out
         return Layout(width=batcher.batch_size, drop_last=batcher.drop_last, blocks=blocks, grouped=grouped)
 
     def deal_to(self, rank: int, replicas: int) -> None:
@@ -137,7 +145,13 @@ class RankOrder:
 
     def _new_run(self, sampler: Any, cycle: int, epoch: int | None = None) -> SamplerRun:
         when = (0, 0) if self._fixed else (self.epoch if epoch is None else epoch, cycle)
+        self._seed_ours(sampler, when[1])
         return SamplerRun(sampler, order_key(self.seeds.seed, *when), self.seeds.for_sampler(*when))
+
+    def _seed_ours(self, sampler: Any, cycle: int) -> None:
+        for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
+            if isinstance(part, SeededSampler):
+                part._follow(mix(self.seeds.lasting, number, cycle))
 
     def prefix(self) -> int:
         """A digest of how the order begins, taken from a copy of the sampler."""
@@ -163,6 +177,8 @@ class RankOrder:
         run, self._first_run = self._first_run, None
         if run is None or cycle:
             run = self._new_run(self.sampler, cycle)
+        else:
+            self._seed_ours(self.sampler, 0)  # another loader may have the same
         by_user = any(map(self._context.epoch_calls.of_user, (self, *self.listeners.parts)))
         if cycle and not by_user and self._reshuffles_by_epoch():
             self._tell(run, samplers_in(self.source.whole), self.epoch + cycle * _CYCLE_EPOCHS)
@@ -175,48 +191,63 @@ class RankOrder:
         """
         start = position.entries or 0
         if self.is_computed:
-            return DealtPass(self._deal_computed(self.epoch, position.cycle, tail, start))
+            return self._deal_computed(self.epoch, position.cycle, tail, start)
         run = self.next_run(position.cycle)
         length = run.length() if lazy else None
-        entries = run.entries(self.layout.span)
+        spares, entries = self._with_spares(run)
         known = position.head if position.batches else None
         head, digest = _head(entries, _HEAD if length is None else min(_HEAD, self.layout.span), known)
         order = chain(head, list(entries) if eager and run.length() is not None else entries)
         if position.moved and known not in (None, digest):  # it begins where the checkpoint was taken
             plans = (plan._replace(end=plan.end + start) for plan in deal(order, self.layout, tail, 0, length))
-            return DealtPass(plans, known, run)
-        return DealtPass(deal(order, self.layout, tail, start, length), digest, run)
+            return DealtPass(plans, known, run, spares)
+        return DealtPass(deal(order, self.layout, tail, start, length), digest, run, spares)
 
-    def deal_spare(self, epoch: int, cycle: int, tail: Tail) -> Iterator[BatchPlan]:
+    def _with_spares(self, run: SamplerRun) -> tuple[list[Any], Iterator[Any]]:
+        entries = run.entries(self.layout.span)
+        first = list(islice(entries, min(self.spares, _PREFIX_BATCHES) if self.layout.divisible else self.spares))
+        if first and (self.layout.divisible or isinstance(first[0], list)):
+            return [plain_index(list(batch)) for batch in first[:_PREFIX_BATCHES]], chain(first, entries)
+        return plain_index(first), chain(first, entries)
+
+    def _deal_whole(self, run: SamplerRun, tail: Tail) -> DealtPass:
+        spares, entries = self._with_spares(run)
+        return DealtPass(deal(entries, self.layout, tail), spares=spares)
+
+    def deal_spare(self, epoch: int, cycle: int, tail: Tail) -> DealtPass:
         """For code that iterates the loader by itself, beside the epoch's own pass."""
         if self.is_computed:
             return self._deal_computed(epoch, cycle, tail, 0)
-        run = self._new_run(self.sampler, cycle, epoch)
-        return deal(run.entries(self.layout.span), self.layout, tail)
+        return self._deal_whole(self._new_run(self.sampler, cycle, epoch), tail)
 
     @property
     def is_known_ahead(self) -> bool:
         """Whether a later epoch's order can be made without running code of the user's."""
-        return self.is_computed or (not self.seeds.held and all(map(is_torchs, samplers_in(self.sampler))))
+        return self.is_computed or (not self.seeds.held and all(map(is_stateless, samplers_in(self.sampler))))
 
-    def deal_ahead(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> Iterator[BatchPlan]:
+    def deal_ahead(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> DealtPass:
         """A later epoch's steps, as they will be unless the user changes something."""
         later = copy.copy(self)
         later.epoch, later.seeds = epoch, seeds
         if self.is_computed:
             return later._deal_computed(epoch, 0, tail, 0)
-        return deal(later._trial_run(0 if self._fixed else epoch).entries(self.layout.span), self.layout, tail)
+        return self._deal_whole(later._trial_run(0 if self._fixed else epoch), tail)
 
-    def _deal_computed(self, epoch: int, cycle: int, tail: Tail, start: int) -> Iterator[BatchPlan]:
-        when = (0, 0) if self._fixed else (0 if self.seeds.drawn else epoch, cycle)
-        order = computed_order(self.sampler, self.seeds.seed, *when)
+    def _deal_computed(self, epoch: int, cycle: int, tail: Tail, start: int) -> DealtPass:
+        seed, when = self.seeds.seed, (0 if self.seeds.drawn else epoch, cycle)
+        if isinstance(self.sampler, SeededSampler):
+            by_user = self._context.epoch_calls.of_user(self.sampler) is not None
+            seed, when = self.seeds.lasting, (self.sampler.epoch if by_user else epoch, cycle)
+        order = computed_order(self.sampler, seed, *((0, 0) if self._fixed else when))
         assert order is not None
-        return deal(order, self.layout, tail, start)
+        spares = order.at(np.arange(min(self.spares, order.length), dtype=np.int64)).tolist() if self.spares else []
+        return DealtPass(deal(order, self.layout, tail, start), spares=spares)
 
     def _reshuffles_by_epoch(self) -> bool:
         """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
         if self._reshuffles is None:
-            listens = any(map(follows_epochs, samplers_in(self.source.whole))) and not self._fixed
+            others = (part for part in samplers_in(self.source.whole) if not isinstance(part, SeededSampler))
+            listens = any(map(follows_epochs, others)) and not self._fixed  # ours get a new seed
             self._reshuffles = listens and (self.distributed_sampler is not None or self._only_reorders())
         return self._reshuffles
 

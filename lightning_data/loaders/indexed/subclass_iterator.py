@@ -46,7 +46,7 @@ class SubclassIterator(OrderIterator):
         if target.entries is None:
             self._position = self._position._replace(batches=0)
             self._link(self._queue.remaining())
-        self._reader.link.delivered = deque()
+        self._reader.link.delivered, self._fetched = deque(), self._position.batches
 
     def __next__(self) -> Batch:
         batch = self._read() if self._reader.started else self._first()
@@ -121,9 +121,17 @@ class SubclassIterator(OrderIterator):
             traced = traced or made is data or not link.delivered
         if not traced:
             link.delivered = None  # it would only grow
-        plan = self._queue.advance() if self._queue.claimed else None
+        plan = self._next_plan() if self._queue.claimed else None
         self._made = (data, plan.samples) if plan and made is data else None
         return (plan, traced) if plan is not None and plan.samples else (BatchPlan(None, likely_rows(data), 0), False)
+
+    def _next_plan(self) -> BatchPlan | None:
+        while (plan := self._queue.advance()) is not None:
+            gone, self._fetched = self._has_gone(self._fetched), self._fetched + 1
+            plan = self._as_loaded(plan, self._fetched - 1)
+            if not gone:
+                break
+        return plan
 
     def _end(self) -> PassEnd | None:
         loader = self._loader

@@ -16,12 +16,14 @@ from lightning_data.loaders.streams.sharding import sharded_in, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.parts import (
+    Mixture,
     Stateful,
     datasets_in,
     follows_epochs,
     generators_in,
     has_own_iter,
     has_state,
+    is_dataset,
     is_plain_iterator,
     is_torch_loader,
     samplers_in,
@@ -89,6 +91,8 @@ class StreamLoader(PreparedLoader):
     def watch_listeners(self) -> None:
         loader = self.loader
         parts = datasets_in(self.dataset) if is_torch_loader(loader) else datasets_in(self.dataset, loader)
+        mixed = [each for part in parts if isinstance(part, Mixture) for each in part.streams if not is_dataset(each)]
+        parts = [part for part in (*mixed, *parts) if not isinstance(part, Mixture)]
         self.listeners.watch(parts, [(splitter.source, stream) for splitter, stream in sharded_in(loader)])
 
     def set_epoch(self, epoch: int, datasets: bool = True) -> None:

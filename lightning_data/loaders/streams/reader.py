@@ -13,7 +13,7 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_torch_loader, length_of
 from lightning_data.randomness.global_rng import IsolatedRng
 from lightning_data.workers.config import Delivery, StreamState, WorkerState
-from lightning_data.workers.stream_states import StateKeeper
+from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 
 if TYPE_CHECKING:
     from lightning_data.loaders.streams.loader import StreamLoader
@@ -53,6 +53,7 @@ class StreamReader:
         link = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
         link.delivered = deque() if loader.copy is not None else None
         self._reader = LoaderReader(loader, link)
+        self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # or our fetcher has one
         self._scope: AbstractContextManager[None] = nullcontext()
         if not isinstance(loader.outer, Sequence):
             self._scope = IsolatedRng(link.settings.seed)
@@ -100,18 +101,18 @@ class StreamReader:
         self.position = position._replace(batches=done)
         if done <= 2 and self.compares_workers:
             self._loader.check.workers(done - 1, data)
-        return Batch(data, samples, self.position, self.at_length())
+        return Batch(data, samples, self.position, self.at_length(), sources=delivery.sources)
 
     def _delivery(self, data: Any) -> Delivery:
         link, loader = self._reader.link, self._loader
-        made = link.delivered.popleft() if link.delivered else Delivery(data)
+        made = link.delivered.popleft() if link.delivered else Delivery(data, sources=self._drawn.take())
         if not (self._reader.direct or made.batch is data or not link.delivered):
             link.delivered = None  # it would only grow
         if self._keeper is None or loader.outer is not loader.loader:
-            return Delivery(data, made.samples, made.state)
+            return made._replace(batch=data)
         saved = self._keeper.after_batch()
         self._state = WorkerState(saved) if saved else WorkerState(self._state.saved, self._state.behind + 1)
-        return Delivery(data, made.samples, StreamState((self._state,)))
+        return made._replace(batch=data, state=StreamState((self._state,)))
 
     def _with_head(self, position: Position, data: Any) -> Position:
         notes = [splitter.notes.first() for splitter in self._loader.splitters if splitter.notes]

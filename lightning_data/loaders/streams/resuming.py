@@ -10,6 +10,7 @@ from lightning_data.loaders.position import RESUME_CURE, Bookmark, PassEnd, Posi
 from lightning_data.loaders.reading import ended_early, progress_bar
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import Mixture
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
@@ -143,8 +144,13 @@ def last_bookmark(reader: StreamReader) -> Bookmark | None:
 
 def _as_ended(data: bytes) -> bytes:
     saved = SavedState.loads(data)
-    state = {**saved.state, "random": None} if _is_of_shard(saved.state) else saved.state  # so that it counts anew
-    return saved._replace(state=state, ended=True).dumps()
+    return saved._replace(state=_counting_anew(saved.state), ended=True).dumps()
+
+
+def _counting_anew(state: Any) -> Any:
+    if _is_of_mix(state):
+        return {"mixed": list(map(_counting_anew, state["mixed"])), "taken": [0] * len(state["taken"])}
+    return {**state, "random": None} if _is_of_shard(state) else state
 
 
 def _has_state(end: PassEnd) -> bool:
@@ -220,6 +226,9 @@ def _load_between_passes(loader: "StreamLoader", state: bytes | None) -> None:
             _warn_not_loaded(loader, error)
     for splitter in loader.splitters:
         splitter.loaded = None  # the next pass has its own count and seed
+    for part in loader.parts():
+        if isinstance(part, Mixture):
+            part.loaded = None
 
 
 def _warn_not_loaded(loader: "StreamLoader", error: Exception) -> None:
@@ -235,9 +244,18 @@ def _fingerprints(state: StreamState) -> list[int]:
 
 
 def _fingerprint_of(saved: bytes | None) -> int:
-    """Without what `shard` adds to a stream's state."""
-    state: Any = saved and SavedState.loads(saved).state
-    return fingerprint(state["source"] if _is_of_shard(state) else state)
+    return fingerprint(_of_sources(saved and SavedState.loads(saved).state))
+
+
+def _of_sources(state: Any) -> Any:
+    """Without what `shard` and `mix` add to streams' states."""
+    if _is_of_mix(state):
+        return list(map(_of_sources, state["mixed"]))
+    return state["source"] if _is_of_shard(state) else state
+
+
+def _is_of_mix(state: object) -> bool:
+    return isinstance(state, dict) and set(state) == {"mixed", "taken"}
 
 
 def _is_of_shard(state: object) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from lightning_data.loaders.streams.native_splits import is_split_throughout
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import WatchedInfo
-from lightning_data.objects.parts import datasets_in, has_state, is_torch_loader
+from lightning_data.objects.parts import Mixture, datasets_in, has_state, is_torch_loader
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ def shard(iterable_dataset: Iterable[T]) -> IterableDataset[T]:
         )
     if isinstance(stream, ShardedStream) or is_split_throughout(stream):
         return stream
+    if isinstance(stream, Mixture):
+        return stream.with_each(shard)
     return _KINDS[hasattr(stream, "__len__"), has_state(stream)](stream)
 
 
@@ -85,6 +87,10 @@ _KINDS: dict[tuple[bool, bool], type[ShardedStream[Any]]] = {
     (False, True): StatefulShardedStream,
     (True, True): SizedStatefulShardedStream,
 }
+
+
+def unsharded(stream: Any) -> Any:
+    return stream._splitter.source if isinstance(stream, ShardedStream) else stream
 
 
 def stream_of(loader: Any) -> Any:

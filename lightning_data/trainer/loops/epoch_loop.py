@@ -21,6 +21,7 @@ from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.combined_loader import FetcherSource
+from lightning_data.trainer.loops.evaluating import takes_iterator
 from lightning_data.trainer.names import EpochLoopBase
 from lightning_data.trainer.preemption import Preemption
 from lightning_data.trainer.resuming import stock_positions
@@ -43,6 +44,10 @@ class EpochData:
             self.taken += 1
             if not step.last:
                 length.make_room(step.number + 2)
+            if step.data[0] is None and self._is_none(step):
+                self._skip_together(step)
+            else:
+                self._adapter.run.skipped_steps.take()
             self._tracker.batch_taken(step.positions, step.last)
             yield step
             if step.last:
@@ -52,6 +57,22 @@ class EpochData:
             self.ran_out = True
         elif steps is not None:
             self._tell_of_no_batch(steps)
+
+    def _is_none(self, step: StepBatch) -> bool:
+        """Whether Lightning will skip the step."""
+        loaders = self._adapter.fit_loop.loaders
+        return loaders is not None and loaders.nested(step.data) is None
+
+    def _skip_together(self, step: StepBatch) -> None:
+        run = self._adapter.run
+        if not takes_iterator(self._adapter.module.training_step) and not run.skipped_steps.skip():
+            name = self._group.loaders[0].name
+            run.ranks.setting_up(f"loading {name}")
+            raise RuntimeError(
+                f"Batch {step.number} of {name} is None on rank {run.ranks.rank} but not on all ranks, which would"
+                " wait for each other for ever. Let the dataset raise for a sample that it cannot read, rather than"
+                " filter those out in `collate_fn`, and pass `Trainer(data=DataOptions(max_bad_samples=...))`."
+            )
 
     def _tell_of_no_batch(self, steps: CombinedIterator) -> None:
         names = " or ".join(loader.name for loader in steps.empty_loaders())

@@ -48,7 +48,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
             if tracker is not None and sanity:
                 tracker.sanity_check_ended()
                 for stats in (each for (stage, _), each in adapter.run.stats.items() if stage == "val"):
-                    stats.samples = stats.repeated = stats.dropped = 0
+                    stats.forget_samples()
             elif tracker is not None:
                 tracker.validation_ended()
                 adapter.run.add_time("train", started - perf_counter())

@@ -1,0 +1,61 @@
+"""What our samplers have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sized
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import Sampler
+
+from lightning_data.loaders.indexed.orders import is_torchs
+from lightning_data.order.keys import mix
+
+T = TypeVar("T")
+
+
+class Draw(NamedTuple):
+    seed: int
+    epoch: int = 0
+
+
+class SeededSampler(Sampler[T], ABC):
+    """Its order follows a seed and an epoch alone. The seed is torch's, until a run gives it its own."""
+
+    def __init__(self) -> None:
+        self._draw = Draw(mix(torch.initial_seed()))
+
+    @property
+    def epoch(self) -> int:
+        return self._draw.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """The Trainer calls this. In a loop of your own, call it before each epoch, as for a `DistributedSampler`."""
+        self._draw = self._draw._replace(epoch=whole_number(epoch, "epoch", "set_epoch", least=0))
+
+    def _follow(self, seed: int) -> None:
+        self._draw = self._draw._replace(seed=seed)
+
+    def _look_again(self) -> None:
+        """Code of the user's has run, and may have changed a sampler that this one reads."""
+
+    @abstractmethod
+    def _check_dataset(self, dataset: Sized, name: str) -> None:
+        """Raises if its indices are not for this dataset of the loader ``name``."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """As plain data, what must stay the same for a position inside an epoch to hold."""
+
+
+def is_stateless(sampler: object) -> bool:
+    """Whether it is torch's or ours: no pass depends on another, and it yields indices of the loader's dataset."""
+    return is_torchs(sampler) or getattr(type(sampler), "__iter__", int).__module__.startswith(__package__)
+
+
+def whole_number(value: Any, name: str, caller: str, least: int = 1) -> int:
+    """Also one that is written as ``1e9``."""
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or value < least:
+        raise ValueError(f"`{caller}` takes a whole number of at least {least} as `{name}`, not {value!r}.")
+    return int(value)

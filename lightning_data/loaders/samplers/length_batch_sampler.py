@@ -1,0 +1,164 @@
+"""`LengthBatchSampler`: batches of similar length within a budget of tokens."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
+from numbers import Real
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+
+from lightning_data.loaders.indexed.orders import chunks_of, computed_order, order_key
+from lightning_data.loaders.indexed.sampler_run import SamplerRun
+from lightning_data.loaders.samplers.base import Draw, SeededSampler, whole_number
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
+from lightning_data.objects.copies import trial_copy
+from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import follows_epochs, generators_in, is_dataset, length_of
+from lightning_data.order.by_length import CHUNK, Buckets, Numbers
+from lightning_data.order.computed import Computed, Order
+from lightning_data.order.keys import mix
+from lightning_data.randomness.generators import BorrowedGenerators, digest
+
+_NAME = "LengthBatchSampler"
+
+
+class LengthBatchSampler(SeededSampler[list[int]]):
+    """Makes batches of samples of similar length, each as large as a budget of tokens allows.
+
+    Its length is exact. Over a shuffle it is the same in every epoch, while the batches are new.
+
+    Args:
+        lengths: The length of each sample of the dataset, in tokens or any other unit.
+        max_tokens: The most that a batch may cost.
+        sampler: Chooses the samples of an epoch, and roughly their order. By default a shuffle of all.
+        max_batch_size: The most samples in a batch.
+        padded: A batch costs its longest sample times their number. If False it costs the sum of their lengths, as
+            for a collate function that joins them into one row.
+
+    Example:
+        >>> loader = DataLoader(dataset, batch_sampler=LengthBatchSampler(lengths, max_tokens=8192), collate_fn=pad)
+    """
+
+    sampler: Any
+    _buckets: Buckets
+    _too_long: Numbers  # indices
+    _their_lengths: Numbers
+
+    def __init__(
+        self,
+        lengths: Sequence[float] | Any,
+        *,
+        max_tokens: float,
+        sampler: Iterable[int] | None = None,
+        max_batch_size: int | None = None,
+        padded: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(max_tokens, Real) or not 0 < max_tokens < math.inf:
+            raise ValueError(f"`{_NAME}` takes a positive number as `max_tokens`, not {max_tokens!r}.")
+        most = 2**62 if max_batch_size is None else whole_number(max_batch_size, "max_batch_size", _NAME)
+        values, self.sampler = _as_array(lengths), sampler
+        self._buckets = Buckets.of(values, float(max_tokens), most, bool(padded))
+        self._too_long = np.flatnonzero(self._buckets.of_sample == 0)
+        self._their_lengths = values[self._too_long]
+        self._counted: tuple[Draw, int] | None = None
+        if sampler is None:
+            self._refuse_long(self._too_long)
+        elif isinstance(sampler, MixSampler):
+            sampler._check_dataset(values, f"a `{_NAME}` with {len(values)} lengths")
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if follows_epochs(self.sampler):
+            self.sampler.set_epoch(epoch)
+        self._look_again()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for drawn in self._pools(self.sampler):
+            yield from self._buckets.batches(drawn)
+
+    def __len__(self) -> int:
+        """A copy of the sampler is run for it, under the random state that the epoch will have."""
+        if self.sampler is not None and length_of(self.sampler) is None:
+            raise TypeError(f"This `{_NAME}` has no length, since its `{type(self.sampler).__name__}` has none.")
+        draw = Draw(0) if self.sampler is None else self._draw
+        if self._counted is None or self._counted[0] != draw:
+            pools = [None] if self.sampler is None else self._pools(trial_copy(self.sampler, None))
+            recipes = (each for drawn in pools for each in self._buckets.recipes(self._buckets.count(drawn)))
+            self._counted = draw, sum(recipe.times for recipe in recipes)
+        return self._counted[1]
+
+    def _look_again(self) -> None:
+        if self.sampler is not None and not isinstance(self.sampler, MixSampler):
+            self._counted = None
+
+    def _pools(self, sampler: Any) -> Iterator[Numbers]:
+        """What the sampler draws, in parts that are as large as the dataset, since it may be endless."""
+        size, chunks = len(self._buckets.of_sample), self._chunks(sampler)
+        kind = np.min_scalar_type(size)
+        while pool := [self._checked(each).astype(kind) for each in islice(chunks, -(-size // CHUNK))]:
+            drawn, pool = np.concatenate(pool), []
+            yield drawn
+
+    def _chunks(self, sampler: Any) -> Iterator[Numbers]:
+        held = list(generators_in(sampler, skip=is_dataset).values())
+        if not held and (order := self._computed(sampler)) is not None:
+            yield from chunks_of(order, CHUNK)
+            return
+        borrowed = BorrowedGenerators(held, None, [mix(digest(each), self.epoch) for each in held])
+        entries = SamplerRun(sampler, order_key(*self._draw, 0), borrowed).entries(CHUNK)
+        while chunk := list(islice(entries, CHUNK)):
+            yield np.asarray(chunk)
+
+    def _computed(self, sampler: Any) -> Order | None:
+        if sampler is None:
+            return Computed(size := len(self._buckets.of_sample), size, order_key(*self._draw, 0))
+        return sampler._current_order() if isinstance(sampler, MixSampler) else computed_order(sampler, *self._draw)
+
+    def _checked(self, indices: Numbers) -> Numbers:
+        size = len(self._buckets.of_sample)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise TypeError(
+                f"The `sampler` of a `{_NAME}` must yield indices one by one, not {brief(indices[0].tolist())}."
+            )
+        if (outside := indices[(indices < 0) | (indices >= size)]).size:
+            raise ValueError(
+                f"The `sampler` of a `{_NAME}` drew index {outside[0]}, and there are {size} lengths. Give one length"
+                " for each sample of the dataset."
+            )
+        if self._too_long.size:
+            self._refuse_long(indices[self._buckets.of_sample[indices] == 0])
+        return indices
+
+    def _refuse_long(self, indices: Numbers) -> None:
+        if indices.size:
+            length = self._their_lengths[self._too_long.searchsorted(indices[0])]
+            raise ValueError(
+                f"Sample {indices[0]} has length {length}, which is more than `max_tokens={self._buckets.budget:.15g}`."
+                f" {len(self._too_long)} sample(s) are too long, up to {self._their_lengths.max()}. Raise `max_tokens`,"
+                " cut them, or leave them out."
+            )
+
+    def _check_dataset(self, dataset: Sized, name: str) -> None:
+        if (own := len(self._buckets.of_sample)) != len(dataset):
+            raise ValueError(
+                f"The `{_NAME}` of {name} has {own} lengths, and the dataset has {len(dataset)} samples. Give one"
+                " length for each sample, in the dataset's order."
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        buckets = self._buckets
+        limits = {"max_tokens": buckets.budget, "max_batch_size": buckets.most, "padded": buckets.padded}
+        return {**limits, "digest_of_lengths": fingerprint(buckets.of_sample, sampled=True)}
+
+
+def _as_array(lengths: Any) -> Numbers:
+    values = np.asarray(list(lengths) if isinstance(lengths, Iterator) else lengths)
+    if values.ndim != 1 or values.dtype.kind not in "iuf" or not values.size:
+        raise ValueError(f"`{_NAME}` takes one number for each sample as `lengths`, not {brief(lengths)}.")
+    if not values.min() >= 0:
+        index = int(np.argmin(values))
+        raise ValueError(f"`{_NAME}` got the length {values[index]} for sample {index}. It must be 0 or more.")
+    return values

@@ -1,0 +1,48 @@
+"""Checks the weights of a mix."""
+
+import math
+from collections.abc import Mapping, Sequence
+from reprlib import repr as brief
+from typing import Any
+
+from lightning_data.order.turns import Shares, whole_shares
+
+
+def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Shares:
+    """One for each source, and 0 for one without a weight. ``sizes`` is by the sources' names or numbers."""
+    if isinstance(weights, Mapping):
+        if weights.keys() != sizes.keys():
+            raise ValueError(
+                f"`{caller}` got weights for {brief(list(weights))}, and its sources are {brief(list(sizes))}. Give"
+                " one weight for each source."
+            )
+        weights = [weights[name] for name in sizes]
+    values = _numbers(weights, caller)
+    if len(values) != len(sizes):
+        raise ValueError(
+            f"`{caller}` got {len(values)} weights, {brief(values)}, for {len(sizes)} sources. Give one weight for"
+            " each source."
+        )
+    for (name, size), value in zip(sizes.items(), values, strict=True):
+        if not 0 <= value < math.inf:
+            raise ValueError(
+                f"`{caller}` got the weight {value} for source {name!r}, among {brief(values)}. Weights must be finite"
+                " and not negative."
+            )
+        if value and size == 0:
+            raise ValueError(
+                f"`{caller}` got the weight {value} for source {name!r}, which is empty. Check its path and filters,"
+                " or give it the weight 0."
+            )
+    if not any(values):
+        raise ValueError(f"`{caller}` got the weights {brief(values)}, which are all zero. Make at least one positive.")
+    shares = iter(whole_shares([value for value in values if value]))
+    return tuple(next(shares) if value else 0 for value in values)
+
+
+def _numbers(weights: Any, caller: str) -> Sequence[float]:
+    try:
+        given = weights.tolist() if hasattr(weights, "tolist") else weights
+        return [each if type(each) is int else float(each) for each in given]
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{caller}` takes one number for each source as `weights`, not {brief(weights)}.") from error

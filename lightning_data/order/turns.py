@@ -1,0 +1,105 @@
+"""Whose turn it is, so that after any number of turns each source has had its share, off by less than one.
+
+The j-th turn of a source with share w must fall between the times (j - 1) / w and j / w, where turn t is at t + 1/2.
+Of the sources whose time has come, the one that is due first goes. Stored positions depend on this sequence.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from heapq import heapify, heappop, heappush
+from itertools import compress, islice
+
+import numpy as np
+
+from lightning_data.order.computed import Indices
+
+Shares = tuple[int, ...]  # positive. The sequence repeats after as many turns as their sum
+
+_FINEST = 2**61
+_SIMPLE = 10**6  # the largest denominator that a float is taken to stand for
+_RARE = 2**16, 16  # a source is rare with less than one turn in so many, and in so many for each source
+_BLOCK = 2**14, 2**18  # the fewest and the most turns that are computed at a time
+
+
+def whole_shares(weights: Sequence[float]) -> Shares:
+    """Positive weights as whole numbers in the same proportion: 0.7, 0.2 and 0.1 are 7, 2 and 1."""
+    exact = {weight: _fraction(weight) for weight in set(weights)}
+    scale = Fraction(math.lcm(*(each.denominator for each in exact.values())))
+    scale = min(scale / math.gcd(*(int(each * scale) for each in exact.values())), _finest(weights))
+    whole = {weight: max(round(each * scale), 1) for weight, each in exact.items()}
+    return tuple(whole[weight] for weight in weights)
+
+
+def _fraction(weight: float) -> Fraction:
+    simple = Fraction(weight).limit_denominator(_SIMPLE)
+    return simple if float(simple) == weight else Fraction(weight)
+
+
+def _finest(weights: Sequence[float]) -> Fraction:
+    return _FINEST / Fraction(math.fsum(weights))
+
+
+def take_turns(shares: Shares, counts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Without end, after each source has had ``counts`` turns: the source, and how many it has had before."""
+    counts, period, now = list(counts), sum(shares), sum(counts)
+
+    def due(source: int, turn: int) -> tuple[int, int]:
+        return (2 * turn * period + shares[source] - 1) // (2 * shares[source]), source
+
+    waiting, ready = [due(*each) for each in enumerate(counts)], list[tuple[int, int]]()
+    heapify(waiting)
+    while True:
+        while waiting and waiting[0][0] <= now:
+            source = heappop(waiting)[1]
+            heappush(ready, due(source, counts[source] + 1))
+        heappush(waiting, chosen := heappop(ready))
+        yield chosen[1], counts[chosen[1]]
+        counts[chosen[1]] += 1
+        now += 1
+
+
+def turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
+    """The source at each position and its turns before, in a time that does not grow with the position.
+
+    A seek looks back over the gap between two turns of the rarest source. So very rare ones take their turns as one,
+    and share those among themselves. That moves the others by half a turn, for which their windows leave room.
+    """
+    period = sum(shares)
+    is_rare = np.array(shares, np.int64) < period // max(_RARE[0], _RARE[1] * len(shares))
+    if is_rare.all() or not is_rare.any():
+        return _turns_at(shares, positions)
+    rare = sum(compress(shares, is_rare))
+    before, after = (
+        ((2 * rare * at.astype(object) + period) // (2 * period)).astype(np.int64) for at in (positions, positions + 1)
+    )
+    sources, turns = np.empty_like(positions), np.empty_like(positions)
+    for members, chosen, at in ((is_rare, after > before, before), (~is_rare, after == before, positions - before)):
+        own, turns[chosen] = _turns_at(tuple(compress(shares, members)), at[chosen])
+        sources[chosen] = np.flatnonzero(members)[own]
+    return sources, turns
+
+
+def _turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
+    period = sum(shares)
+    size = min(max(period // min(shares), _BLOCK[0]), _BLOCK[1])
+    laps, within = np.divmod(positions, period)
+    blocks, found = within // size, np.empty((len(positions), 2), np.int64)
+    for block in np.unique(blocks).tolist():
+        chosen = blocks == block
+        found[chosen] = _block(shares, block * size, min(size, period - block * size))[within[chosen] % size]
+    found[:, 1] += laps * np.array(shares, np.int64)[found[:, 0]]
+    return found[:, 0], found[:, 1]
+
+
+@lru_cache(maxsize=8)
+def _block(shares: Shares, start: int, size: int) -> Indices:
+    """Any counts near the shares lead to the true sequence, once every source has had a turn since."""
+    period = sum(shares)
+    first = max(start - period // min(shares) - 3, 0)
+    counts = [first * share // period for share in shares]
+    partway = (source for source, share in enumerate(shares) if first * share % period)
+    for source in islice(partway, first - sum(counts)):
+        counts[source] += 1
+    return np.array(list(islice(take_turns(shares, counts), start - first, start - first + size)), np.int64)

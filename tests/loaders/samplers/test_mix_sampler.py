@@ -1,0 +1,161 @@
+import pickle
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from lightning_data import CombinedLoader, MixSampler
+from tests.conformance import Joins, assert_resumes_anywhere
+from tests.kit import Ids, Recorder, Validating, assert_once, batches, raises, save_every, seen, trainer, warned
+
+SOURCES = ConcatDataset([range(70), range(1000, 1007), range(2000, 2050)])  # a sample's thousand is its source
+WEIGHTS = [0.7, 0.2, 0.1]
+
+
+def epochs(sampler, count, dataset=SOURCES):
+    for epoch in range(count):
+        sampler.set_epoch(epoch)
+        yield [dataset[index] for index in sampler]
+
+
+def assert_walked_in_laps(ids):
+    for number, source in enumerate(SOURCES.datasets):
+        own = [i for i in ids if i // 1000 == number]
+        laps = [own[at : at + len(source)] for at in range(0, len(own), len(source))]
+        assert all(len(set(lap)) == len(lap) for lap in laps)
+        assert len(laps) < 3 or list(source) != laps[0] != laps[1]
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, [1, 1, 1], [2**0.5, 0, 0.3], torch.tensor(WEIGHTS)], ids=str)
+@pytest.mark.parametrize("group_size", [1, 4])
+def test_every_prefix_has_the_mix_and_sources_go_on_over_epochs(weights, group_size):
+    ids = sum(epochs(MixSampler(SOURCES, weights, num_samples=36, group_size=group_size), 20), [])
+    sources, shares = np.array(ids) // 1000, np.array(list(map(float, weights))) / float(sum(weights))
+    counts = np.cumsum(sources[:, None] == np.arange(3), axis=0)
+    assert np.abs(counts - np.arange(1, 721)[:, None] * shares).max() < group_size
+    assert (np.ptp(sources.reshape(-1, group_size), axis=1) == 0).all()
+    assert_walked_in_laps(ids)
+
+
+def test_an_epoch_that_ends_inside_a_group_loses_no_sample_and_the_next_begins_with_a_whole_one():
+    drawn = list(epochs(MixSampler(SOURCES, WEIGHTS, num_samples=13, group_size=4), 40))
+    assert all(len({i // 1000 for i in ids[at : at + 4]}) == 1 for ids in drawn for at in range(0, 13, 4))
+    assert_walked_in_laps(sum(drawn, []))
+
+
+def test_billions_of_samples_and_a_late_epoch_take_no_time_or_memory():
+    sampler = MixSampler(ConcatDataset([range(3 * 10**9), range(10**9)]), [0.1**0.5, 1])
+    sampler.set_epoch(1000)
+    drawn = list(islice(sampler, 1000))
+    assert len(sampler) == 4 * 10**9 and len(set(drawn)) == 1000 and len(pickle.dumps(sampler)) < 2000
+    assert sum(index < 3 * 10**9 for index in drawn) in (240, 241)
+
+
+def test_it_balances_many_classes_and_changes_which_of_them_meet():
+    labels = np.repeat(np.arange(100), np.arange(1, 101))
+    dataset = ConcatDataset([Subset(labels, np.flatnonzero(labels == each)) for each in range(100)])
+    (drawn,) = epochs(MixSampler(dataset, np.ones(100), num_samples=300), 1, dataset)
+    assert all(sorted(drawn[at : at + 100]) == list(range(100)) for at in (0, 100, 200))
+    assert len(set(drawn[:20]) & set(drawn[100:120])) < 12
+
+
+def test_a_plain_loop_follows_torchs_seed():
+    def order(seed):
+        torch.manual_seed(seed)
+        return list(MixSampler(SOURCES, WEIGHTS))
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_the_order_never_changes_since_checkpoints_hold_positions_in_it():
+    assert MixSampler(SOURCES, WEIGHTS).order(1, 2, 0).at(np.arange(8)).tolist() == [24, 74, 28, 0, 114, 5, 12, 11]
+
+
+def mixed(size=10, weights=WEIGHTS, group_size=1, **settings):
+    sampler = MixSampler(SOURCES, weights, num_samples=40, group_size=group_size)
+    return DataLoader(SOURCES, size, sampler=sampler, **settings)
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_each_rank_gets_the_mix_and_the_report_counts_the_sources(generator):
+    run = trainer(max_epochs=5, reload_dataloaders_every_n_epochs=2, num_sanity_val_steps=1)
+    run.fit(Validating(), lambda: mixed(generator=generator), mixed())
+    assert all(Counter(i // 1000 for i in batch) == {0: 7, 1: 2, 2: 1} for batch in batches(stage="train"))
+    assert_walked_in_laps(
+        [i for step in range(10) for rank in (0, 1) for i in seen(stage="train", step=step, rank=rank)]
+    )
+    wanted = [{"source": 0, "samples": 140, "passes": 2}, {"source": 1, "samples": 40, "passes": 40 / 7}]
+    assert [row["sources"][:2] for row in run.data_report()] == [wanted] * 2
+    assert "train_dataloader, source 1: 40 samples, 5.71 passes" in str(run.data_report())
+
+
+def test_a_group_of_the_batch_size_gives_each_rank_batches_of_one_source():
+    trainer().fit(Recorder(), mixed(5, group_size=5))
+    assert {len({i // 1000 for i in batch}) for batch in batches()} == {1}
+
+
+def test_it_follows_the_runs_seed_on_any_number_of_ranks():
+    loader = mixed(20)
+    for tag, ranks, seed in (("one", 1, 1), ("two", 2, 1), ("other", 1, 2)):
+        torch.manual_seed(seed)
+        trainer(ranks).fit(Recorder(tag), loader if ranks == 1 else mixed(10))
+    assert seen("one", step=1) == seen("two", step=1, rank=0) + seen("two", step=1, rank=1) != seen("other", step=1)
+
+
+def test_the_users_epoch_stands():
+    class Repeats(Recorder):
+        def on_train_epoch_start(self):
+            loader.sampler.set_epoch(0)
+
+    trainer(1, max_epochs=2).fit(Repeats(), loader := mixed())
+    assert seen(epoch=0) == seen(epoch=1)
+
+
+def test_it_resumes_anywhere():
+    assert_resumes_anywhere(lambda: CombinedLoader([mixed(20), DataLoader(Ids(3))], "max_size_cycle"))
+
+
+def test_a_cycled_mix_is_drawn_anew():
+    trainer(1).fit(Joins(), [mixed(40), DataLoader(Ids(2))])
+    assert batches()[0][:40] != batches()[1][:40]
+
+
+def test_it_resumes_on_other_ranks_but_not_with_other_weights():
+    trainer(2, max_epochs=3, callbacks=[save_every(3)]).fit(Recorder("whole"), mixed())
+    trainer(1, max_epochs=3).fit(Recorder("rest"), mixed(20), ckpt_path="ckpt/3.ckpt")
+    for step in (3, 4, 5):
+        assert_once(seen("rest", step=step), seen("whole", step=step))
+    assert not warned("train_dataloader ")
+    with raises(RuntimeError, r"its mix weights was \[7, 2, 1\] and is now \[1, 1, 1\]"):
+        trainer(1, max_epochs=3).fit(Recorder(), mixed(20, [1, 1, 1]), ckpt_path="ckpt/3.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "weights", "settings", "message"),
+    [
+        (SOURCES, [1, -2, 1], {}, r"weight -2 for source 1, among \[1, -2, 1\]"),
+        (SOURCES, [1, float("nan"), 1], {}, "weight nan for source 1"),
+        (SOURCES, [0, 0, 0], {}, r"\[0, 0, 0\], which are all zero"),
+        (SOURCES, [1, 2], {}, r"2 weights, \[1, 2\], for 3 sources"),
+        (SOURCES, None, {}, "one number for each source"),
+        (ConcatDataset([range(3), []]), [1, 0.5], {}, "weight 0.5 for source 1, which is empty"),
+        ([range(3), range(4)], [1, 1], {}, "takes a `ConcatDataset`, not a `list`"),
+        (SOURCES, WEIGHTS, {"group_size": 0}, "at least 1 as `group_size`, not 0"),
+        (SOURCES, WEIGHTS, {"num_samples": 2.5}, "`num_samples`, not 2.5"),
+    ],
+)
+def test_wrong_arguments_are_refused_with_their_values(dataset, weights, settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        MixSampler(dataset, weights, **settings)
+
+
+def test_an_empty_source_without_a_weight_is_left_out():
+    assert sorted(MixSampler(ConcatDataset([[], range(3), [], range(2)]), [0, 3, 0, 2])) == list(range(5))
+
+
+def test_a_loader_over_another_dataset_is_refused():
+    with pytest.raises(ValueError, match="is for a dataset of 127 samples, and there are 200"):
+        trainer(1).fit(Recorder(), DataLoader(Ids(200), sampler=MixSampler(SOURCES, WEIGHTS)))
