@@ -1,9 +1,10 @@
 """Trains a classifier on scikit-learn's handwritten digits, on two spawned ranks.
 
-The only line that is not plain Lightning is the Trainer's import.
+It is plain Lightning, but for the Trainer's import and the report at the end.
 """
 
-import tempfile
+import logging
+import warnings
 
 import pytorch_lightning as pl
 import torch
@@ -13,6 +14,12 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_data import Trainer
+
+# Leave out Lightning's start-up lines, its advice on workers, and torch's warnings about Lightning's own code.
+# The spawned ranks import this file, so they do the same.
+for package in ("pytorch_lightning", "lightning_fabric"):
+    logging.getLogger(package).setLevel(logging.WARNING)
+warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|functional.all_gather is deprecated)")
 
 
 class Classifier(pl.LightningModule):
@@ -45,18 +52,19 @@ class Classifier(pl.LightningModule):
 
 
 if __name__ == "__main__":
+    print("Training on 1439 digits. Two ranks need one sample of padding in each epoch.\n", flush=True)
     pl.seed_everything(0)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     train, val = random_split(TensorDataset(images.float() / 16, labels, torch.arange(len(labels))), [1439, 358])
-    with tempfile.TemporaryDirectory() as logs:
-        trainer = Trainer(
-            accelerator="cpu",
-            devices=2,
-            strategy="ddp_spawn",
-            max_epochs=5,
-            default_root_dir=logs,
-            log_every_n_steps=10,
-            enable_progress_bar=False,
-        )
-        trainer.fit(Classifier(), DataLoader(train, 32, shuffle=True), DataLoader(val, 32))
-    print(trainer.data_report())
+    trainer = Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp_spawn",
+        max_epochs=5,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(Classifier(), DataLoader(train, 32, shuffle=True), DataLoader(val, 32))
+    print(f"\nWhat happened to the data, from trainer.data_report():\n\n{trainer.data_report()}")

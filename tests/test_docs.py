@@ -1,12 +1,13 @@
 """The manual's code runs, prints what the manual says, and its links lead somewhere.
 
-Each page of `docs/`, and the README, is one script: its `python` blocks run in order, as `__main__`, in a forked process
-and an empty folder. What a block and its ranks print to standard output must be the `text` block that follows it, or
-nothing if there is none. Runs of spaces count as one, and `...` stands for any text within a line. In a block that
-opens with `text timings`, any percentage matches any other. A block that opens with `python no-run` is only compiled:
-that is for code which needs other hardware or libraries.
+Each page of `docs/`, and the README, is one script: its `python` blocks run in order, as `__main__`, in a forked
+process and an empty folder. If the next block after one is a `text` block, it must hold what the code and its ranks
+print to standard output. If not, they must print nothing. Runs of spaces count as one, and `...` stands for any text
+within a line. In a block that opens with `text timings`, any percentage matches any other. A block that opens with
+`python no-run` is only compiled: that is for code which needs other hardware or libraries.
 """
 
+import ast
 import multiprocessing
 import os
 import re
@@ -14,11 +15,14 @@ import signal
 import sys
 import types
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
-from lightning_data import Trainer  # noqa: F401  (imported once, before the pages fork)
+import lightning_data
+from tests.kit import Ids, Recorder, trainer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -115,3 +119,44 @@ def test_links_resolve():
 def test_a_broken_link_is_found(tmp_path):
     (page := tmp_path / "page.md").write_text("# A `title`\n[a](#a-title) [b](page.md#other) [c](gone.md)")
     assert list(broken_links(page)) == ["page.md#other", "gone.md"]
+
+
+def source():
+    files = sorted((ROOT / "lightning_data").rglob("*.py"))
+    return [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))]
+
+
+def literals(*nodes):
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def quoted_messages():
+    cells = re.findall(r"^\|([^|]*)\|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    return re.findall(r'"([^"]+)"', " ".join(cells))
+
+
+def test_each_quoted_message_is_in_the_source():
+    nodes = [node for _, node in source()]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = "\n".join(literals(*set(nodes) - docstrings))
+    assert [quote for quote in quoted_messages() if quote not in texts] == []
+
+
+def test_each_message_is_quoted():
+    """That is, each sentence which is written out in a call of `warn` or of an exception's class."""
+    quotes, missing = quoted_messages(), []
+    for file, node in source():
+        if isinstance(node, ast.Call) and re.search(r"(warn|Error|Misconfiguration)$", ast.unparse(node.func)):
+            text = "\n".join(literals(*ast.walk(node)))
+            if len(text.split()) >= 10 and not any(quote in text for quote in quotes):
+                missing.append(f"{file.relative_to(ROOT)}:{node.lineno}")
+    assert missing == []
+
+
+def test_the_api_page_has_each_name_option_and_key():
+    text = (ROOT / "docs/api.md").read_text()
+    sections = dict(re.findall(r"^## `(\w+)`\n(.*?)(?=^## |\Z)", text, re.DOTALL | re.MULTILINE))
+    assert [name for name in lightning_data.__all__ if "```python\n" not in sections.get(name, "")] == []
+    (run := trainer(1)).test(Recorder(), DataLoader(Ids(1)))
+    rows = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)\|", text, re.MULTILINE)))
+    assert {field.name for field in fields(lightning_data.DataOptions)} | set(run.data_report()[0]) <= set(rows)

@@ -1,5 +1,7 @@
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.kit import python
@@ -12,10 +14,13 @@ def output(name):
 
 
 def test_digits():
-    text = output("digits.py")
+    done = subprocess.run([sys.executable, ROOT / "examples/digits.py"], capture_output=True, text=True, timeout=100)
+    text = done.stdout + done.stderr
+    assert done.returncode == 0, text
     accuracies = re.findall(r"saw 1439 of 1439 samples, 1 of them twice as padding; accuracy ([\d.]+)", text)
     assert len(accuracies) == 5 and float(accuracies[-1]) > 0.9
     assert re.search(r"train_dataloader +by samples +7200 +5 ", text)
+    assert not re.search("GPU available|Initializing distributed|Seed set|Trainable params", text)
 
 
 def test_before_and_after_as_the_readme_shows_it():
