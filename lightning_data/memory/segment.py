@@ -9,8 +9,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.reduction import DupFd, ForkingPickler
-from pathlib import Path
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import psutil
 from typing_extensions import Self
 
 from lightning_data.memory import memfd
+from lightning_data.memory.cgroups import room_in_cgroups
 
 _ALIGNMENT = 64
 _CHECK_EVERY = 2**26  # bytes written between two looks at the free memory
@@ -53,10 +53,10 @@ def _reduce(segment: Segment) -> Any:
     with suppress(OSError):  # a file goes by name while it has one, since a fork server takes few descriptors
         if segment.path and os.path.samestat(os.stat(segment.path), os.fstat(segment.fd)):
             return map_file, (segment.path, segment.mode)
-    return _reopen, (DupFd(segment.fd), segment.mode, segment.path)
+    return _reopen, (reduction.DupFd(segment.fd), segment.mode, segment.path)
 
 
-ForkingPickler.register(Segment, _reduce)
+reduction.ForkingPickler.register(Segment, _reduce)
 
 
 def byte_bounds(array: Any) -> tuple[int, int]:
@@ -134,10 +134,5 @@ def new_file() -> Iterator[tuple[int, Writer]]:
 
 
 def available_memory() -> int:
-    """Free bytes on this machine, or in this container if that is less."""
-    free: int = psutil.virtual_memory().available
-    group = Path("/sys/fs/cgroup")
-    with suppress(OSError, ValueError):  # no cgroup, or its limit reads "max"
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    return free
+    """Free bytes on this machine, or in this job or container if that is less."""
+    return min([psutil.virtual_memory().available, *room_in_cgroups()])

@@ -1,0 +1,64 @@
+"""How much memory this process's control groups leave it. Under SLURM or Kubernetes the limit is on a group above it.
+
+Only memory that the kernel cannot reclaim counts as used. Libraries such as proclimits also count the active page
+cache, which a factory fills as it reads its files, so they would refuse data that fits.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+
+class _Version(NamedTuple):
+    controller: str  # as `/proc/self/cgroup` names it
+    limit: str  # a file
+    used: tuple[str, ...]  # keys of `memory.stat`
+
+
+_BY_FILE_SYSTEM = {
+    "cgroup": _Version("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    "cgroup2": _Version("", "memory.max", ("anon", "shmem")),
+}
+
+
+def room_in_cgroups(process: Path = Path("/proc/self")) -> list[int]:
+    """The free bytes under each limit that can be read."""
+    rooms = []
+    with suppress(OSError, ValueError):  # a sandbox may hide these files
+        for folder, version in _groups(process):
+            with suppress(OSError, ValueError):  # the group has no memory controller, or its limit reads "max"
+                rooms.append(_room(folder, version))
+    return rooms
+
+
+def _room(folder: Path, version: _Version) -> int:
+    limit = int((folder / version.limit).read_text())
+    stat = {key: int(value) for key, value in map(str.split, _lines(folder / "memory.stat"))}
+    limit = min(limit, stat.get("hierarchical_memory_limit", limit))  # v1 also tells of groups outside the mount
+    return max(limit - sum(stat.get(key, 0) for key in version.used), 0)
+
+
+def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
+    """The process's own groups, and those above them as far as they are mounted."""
+    memberships = (line.split(":", 2) for line in _lines(process / "cgroup"))
+    own = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
+    for line in _lines(process / "mountinfo"):
+        mount, _, source = line.partition(" - ")
+        version = _BY_FILE_SYSTEM.get(source.partition(" ")[0])
+        if version is None or version.controller not in own:
+            continue
+        root, point = map(_unescaped, mount.split(" ")[3:5])
+        if (path := own[version.controller]).is_relative_to(root) and ".." not in (
+            below := path.relative_to(root)
+        ).parts:
+            yield from ((Path(point, level), version) for level in (below, *below.parents))
+
+
+def _lines(file: Path) -> list[str]:
+    return file.read_text(errors="surrogateescape").splitlines()
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
