@@ -1,6 +1,7 @@
 """``on_train_epoch_start`` runs again on a resume inside its epoch. The checkpoint holds some of its effects."""
 
 import copy
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -57,17 +58,28 @@ def _tensors(module: Any) -> dict[str, Any]:
     return {**dict(module.named_parameters()), **{name: holder[key] for name, holder, key in find_buffers(module)}}
 
 
+def _local(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Of a DTensor, this rank's shard, so that nothing is gathered."""
+    parts = {name: each.detach().to_local() if _is_sharded(each) else each for name, each in tensors.items()}
+    return {name: part.detach() for name, part in parts.items() if _is_plain(part)}
+
+
+def _is_sharded(value: Any) -> bool:
+    # Not every torch can import these, and before 2.5 the class is only in the private one.
+    modules = map(sys.modules.get, ("torch.distributed.tensor", "torch.distributed._tensor"))
+    return any(isinstance(value, getattr(module, "DTensor", ())) for module in modules)
+
+
 def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_meta
 
 
 def _copies(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
     """On the CPU, where the checkpoint that they came from has just been."""
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items() if _is_plain(tensor)}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in _local(tensors).items()}
 
 
 def _put_back(tensors: dict[str, Any], copies: dict[str, torch.Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if name in copies and _is_plain(tensor) and tensor.shape == copies[name].shape:
-            if not torch.equal(tensor.detach().cpu(), copies[name]):
-                tensor.detach().copy_(copies[name])
+    for name, tensor in _local(tensors).items():
+        if name in copies and tensor.shape == copies[name].shape and not torch.equal(tensor.cpu(), copies[name]):
+            tensor.copy_(copies[name])
