@@ -35,6 +35,8 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
     Tensors, arrays and long lists in the result lie in memory that all local ranks and their workers read. A write
     to them stays in the process that makes it. The factory must not communicate with other ranks.
+
+    On other systems than Linux, each rank calls the factory and keeps its own result.
     """
     if not callable(factory):
         raise TypeError(
@@ -42,7 +44,7 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
             " Write `share(MyDataset, path)` instead of `share(MyDataset(path))`."
         )
     if sys.platform != "linux":
-        raise NotImplementedError(f"`share` needs Linux, and this is {sys.platform}. Call the factory directly.")
+        return factory(*args, **kwargs)
 
     def build() -> int:
         before = list(map(fingerprint, _random_states()))

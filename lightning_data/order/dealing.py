@@ -48,12 +48,12 @@ def _deal_computed(order: Order, layout: Layout, tail: Tail, start: int) -> Iter
     mine = np.arange(*layout.slice(layout.rank, full=True).indices(span))
     stride = span * max(_CHUNK // width, 1)
     for first in range(start, last, stride):
-        starts = np.arange(first, min(first + stride, last), span)
+        starts = np.arange(first, min(first + stride, last), span, dtype=np.int64)  # NumPy 1 takes 32 bits on Windows
         rows = order.at((starts[:, None] + mine).ravel()).reshape(-1, width)
         for position, row in zip(starts.tolist(), rows if layout.batching else rows[:, 0].tolist(), strict=True):
             yield BatchPlan(row, width, position + span)
-    group = order.at(np.arange(last, stop)).tolist()
-    spare = order.at(np.arange(layout.span if layout.blocks else layout.replicas) % order.length).tolist()
+    group = order.at(np.arange(last, stop, dtype=np.int64)).tolist()
+    spare = order.at(np.arange(span if layout.blocks else layout.replicas, dtype=np.int64) % order.length).tolist()
     yield from last_steps(group, spare, layout, tail, last, order.length - stop)
 
 

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
@@ -143,7 +142,7 @@ def _level_list(metric: Metric, state: str, value: list[Any], forms: list[Any], 
 class _GatherWithoutFillers:
     def __call__(self, tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
         gathered: list[Any] = [None] * dist.get_world_size(group)
-        distributed_c10d.all_gather_object(
+        dist.distributed_c10d.all_gather_object(
             gathered, None if tensor.shape == _FILLER_SHAPE else tensor.detach().cpu(), group
         )
         return [each.to(tensor.device) for each in gathered if each is not None]

@@ -26,7 +26,8 @@ class LoggedSum(NamedTuple):
 
     def encode(self) -> Stored:
         value, dtype = (None, None) if self.value is None else (float(self.value), str(self.value.dtype))
-        grouped = self.meta.sync.group not in (None, dist.group.WORLD)  # a checkpoint cannot name a subgroup
+        group = self.meta.sync.group
+        grouped = group is not None and group is not dist.group.WORLD  # a checkpoint cannot name a subgroup
         sync = {"rank_zero_only": bool(self.meta.sync.rank_zero_only), "grouped": grouped}
         numbers = {"value": value, "count": float(self.weight), "dtype": dtype and dtype.removeprefix("torch.")}
         return {**_settings(self.meta), **sync, **numbers}
