@@ -2,12 +2,11 @@
 PYTHON ?= python3
 ENVS ?= .venv
 TORCH ?= torch==2.13.0
-OLDEST := pytorch-lightning==2.6.0 lightning==2.6.0 cloudpickle==3.0.0 numpy==2.0.0 psutil==5.9.8 torchmetrics==1.9.0 tqdm==4.66.0
 PYTEST = -m pytest -q -n 2
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 
-.PHONY: demo test lint test-oldest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
+.PHONY: demo test lint test-oldest test-newest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
 
 demo: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python examples/digits.py
@@ -20,14 +19,15 @@ lint: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/ruff format --check .
 	$(ENVS)/dev/bin/mypy
 
-test-oldest: $(ENVS)/oldest/ready
-	$(ENVS)/oldest/bin/python $(PYTEST)
+test-oldest test-newest: test-%: $(ENVS)/%/ready
+	$(<D)/bin/python $(PYTEST) $(ONLY)
 
 test-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
 
-test-ecosystem: $(ENVS)/ecosystem/ready
-	$(OFFLINE) $(ENVS)/ecosystem/bin/python $(PYTEST) tests/ecosystem
+test-ecosystem: $(ENVS)/ecosystem/ready $(ENVS)/trainers/ready
+	$(OFFLINE) $(ENVS)/ecosystem/bin/python $(PYTEST) tests/ecosystem --ignore=tests/ecosystem/trainers
+	$(OFFLINE) $(ENVS)/trainers/bin/python $(PYTEST) tests/ecosystem/trainers
 
 test-xla:
 	.ci/test-xla $(ENVS)/xla
@@ -48,12 +48,26 @@ clean:
 	rm -rf $(ENVS) build dist *.egg-info
 
 NEEDS_dev := -e '.[dev]'
-NEEDS_oldest := -e '.[dev]' $(OLDEST)
+NEEDS_oldest := -e '.[dev]' cloudpickle==3.0.0 exceptiongroup==1.2.0 lightning==2.4.0 numpy==1.26.0 psutil==5.9.8 \
+	pytorch-lightning==2.4.0 torch==2.4.0 torchmetrics==1.2.0 tqdm==4.66.0 typing-extensions==4.8.0
+NEEDS_newest := -e '.[dev]'
 NEEDS_bench := -e . matplotlib pillow scikit-learn spdl torchdata grain
 NEEDS_bench-gpu := -e . $(TORCH) scikit-learn torchdata torchvision
 NEEDS_ecosystem := -e . -r tests/ecosystem/requirements.txt
+NEEDS_trainers := -e . -r tests/ecosystem/trainers/requirements.txt
 
-$(ENVS)/%/ready: pyproject.toml $(wildcard tests/ecosystem/*.txt)
+# Other Pythons, and CPU builds of torch for them, come from conda-forge.
+CONDA_oldest := python=3.10 'pytorch=2.4.0=cpu_generic*' numpy=1.26.0
+CONDA_newest := python=3.14 'pytorch>=2.10=cpu*' numpy
+
+$(ENVS)/oldest/ready $(ENVS)/newest/ready: $(ENVS)/%/ready: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on the PATH: https://mamba.readthedocs.io"; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge pip $(CONDA_$*)
+	$(@D)/bin/python -m pip install -q $(NEEDS_$*)
+	touch $@
+
+$(ENVS)/%/ready: pyproject.toml $(wildcard tests/ecosystem/*.txt tests/ecosystem/trainers/*.txt)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH)
 	$(@D)/bin/pip install -q $(NEEDS_$*)
