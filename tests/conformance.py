@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from tests.kit import Recorder, Validating, notes, trainer
+from tests.versions import weights_only
 
 
 class Noisy(Validating):
@@ -58,7 +59,7 @@ def assert_resumes_anywhere(loaders, ranks=1, hooks=("on_train_batch_end",), mod
         random.seed(seed)
         module, made = model(tag), loaders()
         fit = trainer(ranks, max_epochs=max_epochs, callbacks=list(callbacks), **settings).fit
-        fit(module, *(made if isinstance(made, tuple) else (made,)), ckpt_path=ckpt_path, weights_only=True)
+        fit(module, *(made if isinstance(made, tuple) else (made,)), **weights_only(ckpt_path))
         return module.weight
 
     shutil.rmtree("ckpt", ignore_errors=True)

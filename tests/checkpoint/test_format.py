@@ -32,6 +32,7 @@ from tests.kit import (
     warned,
 )
 from tests.sources import Counts
+from tests.versions import weights_only
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -47,7 +48,7 @@ def fixture_loaders():
 
 
 def test_version_1_resumes_as_it_did_when_it_was_saved():
-    trainer(max_epochs=3).fit(Joins(), fixture_loaders(), ckpt_path=FIXTURES / "version-1.ckpt", weights_only=True)
+    trainer(max_epochs=3).fit(Joins(), fixture_loaders(), **weights_only(FIXTURES / "version-1.ckpt"))
     wanted = json.loads((FIXTURES / "version-1.json").read_text())
     assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 
@@ -101,7 +102,7 @@ def version_2_loaders():
 
 def test_version_2_resumes_as_it_did_when_it_was_saved():
     run = trainer(max_epochs=3)
-    run.fit(Accumulates(), version_2_loaders(), ckpt_path=FIXTURES / "version-2.ckpt", weights_only=True)
+    run.fit(Accumulates(), version_2_loaders(), **weights_only(FIXTURES / "version-2.ckpt"))
     wanted = json.loads((FIXTURES / "version-2.json").read_text())
     assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 

@@ -14,11 +14,13 @@ import lightning_data.lightning
 from lightning_data import CombinedLoader, DataOptions, Trainer
 from lightning_data.trainer.arguments import TrainerArguments
 from tests.kit import QUIET, Ids, Recorder, assert_once, note, notes, seen, trainer
+from tests.versions import at_least
 
 
 def test_signatures_are_lightnings_plus_data():
     assert list(inspect.signature(Trainer).parameters) == [*inspect.signature(pl.Trainer).parameters, "data"]
-    assert list(TrainerArguments.__annotations__) == list(inspect.signature(pl.Trainer).parameters)
+    typed, theirs = list(TrainerArguments.__annotations__), list(inspect.signature(pl.Trainer).parameters)
+    assert (typed if at_least(pl, "2.6") else typed[: len(theirs)]) == theirs  # new arguments came at the end
     assert inspect.signature(Trainer.fit) == inspect.signature(pl.Trainer.fit)
 
 
