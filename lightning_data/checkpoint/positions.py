@@ -4,10 +4,10 @@ import io
 import pickle
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_data.checkpoint.format import PositionRecord
+from lightning_data.checkpoint.plain_data import load_plain
 from lightning_data.loaders.position import Bookmark, PassEnd, PastEpochs, Position, StreamPosition
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.streams.loader import StreamLoader
@@ -17,14 +17,6 @@ from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState
 from lightning_data.workers.config import StreamState, WorkerState
 from lightning_data.workers.stream_states import SavedState
-
-_NUMPY: list[Any] = [
-    np.ndarray,
-    np.dtype,
-    np.empty(0).__reduce__()[0],
-    np.int64(0).__reduce__()[0],
-    *(getattr(np.dtypes, name) for name in np.dtypes.__all__),
-]
 
 
 class _NotPlainError(Exception):
@@ -82,16 +74,10 @@ def _saved(data: bytes | None, loader: PreparedLoader) -> dict[str, Any] | None:
         return {"own_state": saved.state, **rest}
     try:
         torch.save(saved.state, file := io.BytesIO())
-        _load_plain(file.getvalue())
+        load_plain(file.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise _NotPlainError from error
     return {"state": to_text(file.getvalue()), **rest}
-
-
-def _load_plain(data: bytes) -> Any:
-    allowed = torch.serialization.get_safe_globals()  # leaving the block would take the user's own away too
-    with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
-        return torch.load(io.BytesIO(data), weights_only=True)
 
 
 def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Position:
@@ -124,7 +110,7 @@ def _read_bookmark(stored: dict[str, Any] | None) -> Bookmark | None:
 def _read_saved(stored: dict[str, Any] | None) -> bytes | None:
     if stored is None:
         return None
-    state = stored["own_state"] if "own_state" in stored else _load_plain(from_text(stored["state"]))
+    state = stored["own_state"] if "own_state" in stored else load_plain(from_text(stored["state"]))
     random = stored["random"] and RngState.decode(stored["random"])
     return SavedState(state, random, stored["generators"], stored["ended"]).dumps()
 
