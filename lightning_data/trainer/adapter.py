@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def adapter_of(trainer: object) -> "Adapter":
-    return cast("TrainerMixin", trainer)._adapter
+    return cast("TrainerMixin", trainer)._data_adapter
 
 
 def _by_name(owners: Iterable[object]) -> dict[str, object]:

@@ -45,7 +45,7 @@ class Builder:
             earlier.release()
         doing = f"`{source.name}`" if source.is_module() else f"the {stage} loader passed to the Trainer"
         with run.ranks.together(doing):
-            given = adapter.trainer._hooks.request(stage, source)
+            given = adapter.trainer._loader_hooks.request(stage, source)
         with run.ranks.together(doing):
             if len(counts := set(run.ranks.gather(len(given.members)))) > 1:
                 raise RuntimeError(
@@ -61,7 +61,7 @@ class Builder:
         for at, (old, new) in enumerate(zip(earlier.loaders if earlier else (), prepared, strict=False)):
             if earlier and old.source is new.source:
                 group.starts[at], prepared[at] = earlier.starts[at], replace(new, integers=old.integers)
-        loaders = cast(LoadersMixin, adapter.trainer._loaders([]))
+        loaders = cast(LoadersMixin, adapter.trainer._loaders_class([]))
         loaders.adopt(given.combined, group, custom)
         return loaders
 

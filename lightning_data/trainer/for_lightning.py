@@ -52,8 +52,8 @@ class _Loaders(LoadersMixin, _STOCK.CombinedLoader): ...
 class Trainer(TrainerMixin, pl.Trainer):
     """Lightning's Trainer, with loaders that mean the same on any number of devices. Takes ``data`` in addition."""
 
-    _lightning = _STOCK
-    _parts = (
+    _lightning_names = _STOCK
+    _part_classes = (
         _DataConnector,
         _CheckpointConnector,
         _SignalConnector,
@@ -63,12 +63,12 @@ class Trainer(TrainerMixin, pl.Trainer):
         _PredictionLoop,
         _ResultCollection,
     )
-    _loaders = _Loaders
+    _loaders_class = _Loaders
 
     @with_arguments_of(pl.Trainer.__init__)
     def __init__(self, *, data: DataOptions = DataOptions(), **kwargs: Unpack[TrainerArguments]) -> None:
         super().__init__(**kwargs)
-        self._attach(data)
+        self._attach_connector(data)
 
     fit = entry(pl.Trainer.fit)
     validate = entry(pl.Trainer.validate)

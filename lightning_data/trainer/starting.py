@@ -28,7 +28,7 @@ class ConnectorMixin(ConnectorBase):
             run.feed = open_feed(adapter)
             adapter.trainer._setting_up.enter_context(run.seeds.noting())
             if trainer.state.fn == "fit":
-                adapter.trainer._hooks.watch_datasets()
+                adapter.trainer._loader_hooks.watch_datasets()
         ranks = run.ranks if adapter.running else Ranks()
         for owner, call in ((adapter.datamodule, lightning.call_datamodule), (adapter.module, lightning.call_module)):
             if owner is not None and lightning.is_overridden("prepare_data", owner):

@@ -34,7 +34,7 @@ def entry(stock: F) -> F:
 
     @wraps(stock)
     def method(self: "TrainerMixin", *args: Any, **kwargs: Any) -> Any:
-        return self._enter(stock.__name__, args, kwargs)
+        return self._enter_call(stock.__name__, args, kwargs)
 
     return cast(F, method)
 
@@ -45,34 +45,36 @@ class _Scope(ExitStack):
 
 
 class TrainerMixin(TrainerBase):
-    _lightning: ClassVar[Lightning]
-    _parts: ClassVar[tuple[type, ...]]  # our subclass of each of Lightning's parts
-    _loaders: ClassVar[type]
-    _call: CallState | None = None
+    """Its names are long, since it shares them with subclasses that were written for Lightning's Trainer."""
+
+    _lightning_names: ClassVar[Lightning]
+    _part_classes: ClassVar[tuple[type, ...]]  # our subclass of each of Lightning's parts
+    _loaders_class: ClassVar[type]
+    _call_state: CallState | None = None
     _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
     _launching_fit = False  # this process has started ranks for `fit`, and is not one of them
-    _results_path: Path | None = None
-    _rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
+    _outcome_path: Path | None = None
+    _report_rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
 
-    def _attach(self, data: DataOptions | Mapping[str, Any] | None) -> None:
-        self._lightning.check(self)
+    def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
+        self._lightning_names.check(self)
         options = DataOptions(**data) if isinstance(data, Mapping) else data or DataOptions()
         if not isinstance(options, DataOptions):
             raise TypeError(
                 f"`Trainer(data=...)` takes a `DataOptions`, not a `{type(data).__name__}`. Loaders and DataModules go"
                 " to `trainer.fit(model, ...)`."
             )
-        self._adapter = Adapter(self, self._lightning)
-        self._hooks, self._setting_up = LoaderHooks(self._adapter), _Scope()
+        self._data_adapter = Adapter(self, self._lightning_names)
+        self._loader_hooks, self._setting_up = LoaderHooks(self._data_adapter), _Scope()
         self._preemptions = [Preemption()]  # of the run, and of those that its hooks have started
-        self.data_connector = DataConnector(options, self._adapter)
+        self.data_connector = DataConnector(options, self._data_adapter)
         self._adopt_parts()
 
     def _adopt_parts(self) -> None:
         """Again before each run, since users may have put in loops of their own."""
-        for part in self._adapter.parts():
+        for part in self._data_adapter.parts():
             theirs = type(part)
-            for ours in self._parts:
+            for ours in self._part_classes:
                 if theirs is (stock := ours.__bases__[-1]):
                     part.__class__ = ours
                 elif issubclass(theirs, stock) and not issubclass(theirs, ours):  # their `super()` calls reach ours
@@ -85,25 +87,25 @@ class TrainerMixin(TrainerBase):
         """
         return self.data_connector._report()
 
-    def _enter(self, name: str, args: Any, kwargs: Any) -> Any:
+    def _enter_call(self, name: str, args: Any, kwargs: Any) -> Any:
         stock = getattr(super(), name)
-        check_arguments(self._lightning, name, inspect.signature(stock).bind(*args, **kwargs).arguments)
-        self._call, self._has_looped = CallState(), False
+        check_arguments(self._lightning_names, name, inspect.signature(stock).bind(*args, **kwargs).arguments)
+        self._call_state, self._has_looped = CallState(), False
         try:
-            if isinstance(self.strategy.launcher, self._lightning.Launcher):
-                return self._launch(name, lambda: stock(*args, **kwargs))
+            if isinstance(self.strategy.launcher, self._lightning_names.Launcher):
+                return self._launch_call(name, lambda: stock(*args, **kwargs))
             return stock(*args, **kwargs)
         finally:
             if self._has_looped or self.interrupted:  # the Tuner's trials leave the generator as it was, as on stock
                 move_on()
 
-    def _launch(self, name: str, call: Callable[[], Any]) -> Any:
+    def _launch_call(self, name: str, call: Callable[[], Any]) -> Any:
         with launching(self) as path:
-            self._results_path, self._launching_fit = path, self._launching_fit or name == "fit"
+            self._outcome_path, self._launching_fit = path, self._launching_fit or name == "fit"
             try:
                 results = call()
             finally:
-                self._results_path = None
+                self._outcome_path = None
             if not path.exists():  # the Tuner ended the run
                 return results
             outcome = read_results(path)
@@ -111,34 +113,39 @@ class TrainerMixin(TrainerBase):
         self.data_connector._record(outcome.rows)
         if outcome.stopped:  # not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint
             self._signal_connector.received_sigterm = True
-            raise self._lightning.SIGTERMException
+            raise self._lightning_names.SIGTERMException
         return results if outcome.predictions is None else outcome.predictions
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._results_path is None or self._adapter.running:
+        if self._outcome_path is None or self._data_adapter.running:
             return self._run_here(*args, **kwargs)
         results, stopped = None, False
         try:
             results = self._run_here(*args, **kwargs)
-        except self._lightning.SIGTERMException as signalled:
-            if not (stopped := self._adapter.preemption.agreed):
+        except self._lightning_names.SIGTERMException as signalled:
+            if not (stopped := self._data_adapter.preemption.agreed):
                 raise
-            self._lightning.interrupt(self, signalled)  # Lightning does this only in the launching process
+            self._lightning_names.interrupt(self, signalled)  # Lightning does this only in the launching process
             self._teardown()
         gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
-        if self._rows is not None:
-            leave_results(self._results_path, Outcome(self._rows, results if gathered else None, stopped))
+        if self._report_rows is not None:
+            leave_results(self._outcome_path, Outcome(self._report_rows, results if gathered else None, stopped))
         return None if gathered else results
 
     def _run_here(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._adopt_parts()
-        connector, fit, outer, nested = self.data_connector, self._adapter.fit_loop, self._hooks, self._adapter.running
-        run = Run(connector.options, SeedSource(self._call or CallState()))
-        self._launching_fit, self._rows, self._hooks = False, None, LoaderHooks(self._adapter)
-        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(self._adapter)]
+        connector, fit, outer, nested = (
+            self.data_connector,
+            self._data_adapter.fit_loop,
+            self._loader_hooks,
+            self._data_adapter.running,
+        )
+        run = Run(connector.options, SeedSource(self._call_state or CallState()))
+        self._launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(self._data_adapter)
+        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(self._data_adapter)]
 
         def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with self._hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
+            with self._loader_hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
                 strategy_setup(*args, **kwargs)
 
         try:
@@ -151,14 +158,14 @@ class TrainerMixin(TrainerBase):
                 return super()._run(model, ckpt_path, *args, **kwargs)
         finally:
             if nested:
-                self._hooks, self._preemptions = outer, self._preemptions[:-1]
+                self._loader_hooks, self._preemptions = outer, self._preemptions[:-1]
 
     def _run_stage(self) -> Any:
         self._setting_up.close()
-        self._has_looped, adapter = True, self._adapter
+        self._has_looped, adapter = True, self._data_adapter
         try:
             results = super()._run_stage()
-        except self._lightning.SIGTERMException:
+        except self._lightning_names.SIGTERMException:
             if adapter.preemption.agreed:
                 self._sum_up()
             raise
@@ -170,16 +177,16 @@ class TrainerMixin(TrainerBase):
 
     def _sum_up(self) -> None:
         """A collective. Every rank gets all ranks' states, for checkpoints after the run, and the whole report."""
-        adapter, fit = self._adapter, self._adapter.fit_loop
+        adapter, fit = self._data_adapter, self._data_adapter.fit_loop
         if self.state.fn == "fit" and fit.resuming is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)
         rows = self.data_connector._report_run(adapter.run.ranks)
-        self._rows = rows if self.local_rank == 0 else None
+        self._report_rows = rows if self.local_rank == 0 else None
 
     @property
     def estimated_stepping_batches(self) -> int | float:
         """As Lightning's. It may also be read on one rank alone, which then assumes that all hold the same data."""
-        connector, fit, run = self.data_connector, self._adapter.fit_loop, self._adapter.run
+        connector, fit, run = self.data_connector, self._data_adapter.fit_loop, self._data_adapter.run
         alone = fit.loaders is None and self.max_epochs != -1 and not run.ranks.all_came("estimate", _MEETING)
         try:
             if alone:
