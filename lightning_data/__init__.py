@@ -9,6 +9,7 @@ from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
+from lightning_data.trainer.install import install
 
 if TYPE_CHECKING:
     from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
@@ -19,6 +20,7 @@ __all__ = [
     "DataConnector",
     "DataOptions",
     "Trainer",
+    "install",
     "setup_dataloaders",
     "shard",
     "share",

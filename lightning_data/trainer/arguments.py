@@ -11,6 +11,7 @@ from lightning_data.trainer.names import Lightning, package_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+NOT_GIVEN = DataOptions()  # the default of `data`, for which the options of `install` stand in
 _IMPORTS = {"pytorch_lightning": "lightning_data", "lightning.pytorch": "lightning_data.lightning"}
 
 

@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 from typing_extensions import Unpack
 
 from lightning_data.options import DataOptions
-from lightning_data.trainer.arguments import TrainerArguments, with_arguments_of
+from lightning_data.trainer.arguments import NOT_GIVEN, TrainerArguments, with_arguments_of
 from lightning_data.trainer.checkpoints import CheckpointsMixin
 from lightning_data.trainer.combined_loader import LoadersMixin
 from lightning_data.trainer.loops.epoch_loop import EpochLoopMixin
@@ -66,7 +66,7 @@ class Trainer(TrainerMixin, pl.Trainer):
     _loaders_class = _Loaders
 
     @with_arguments_of(pl.Trainer.__init__)
-    def __init__(self, *, data: DataOptions = DataOptions(), **kwargs: Unpack[TrainerArguments]) -> None:
+    def __init__(self, *, data: DataOptions = NOT_GIVEN, **kwargs: Unpack[TrainerArguments]) -> None:
         super().__init__(**kwargs)
         self._attach_connector(data)
 

@@ -16,7 +16,9 @@ from lightning_data.randomness.run_seeds import CallState, move_on
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.table import Report
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.trainer.arguments import check_arguments
+from lightning_data.trainer.arguments import NOT_GIVEN, check_arguments
+from lightning_data.trainer.install import installed_options
+from lightning_data.trainer.joining import joined_class
 from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results
 from lightning_data.trainer.loader_hooks import LoaderHooks
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
@@ -58,7 +60,8 @@ class TrainerMixin(TrainerBase):
 
     def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
         self._lightning_names.check(self)
-        options = DataOptions(**data) if isinstance(data, Mapping) else data or DataOptions()
+        data = installed_options() if data is None or data is NOT_GIVEN else data
+        options = DataOptions(**data) if isinstance(data, Mapping) else data
         if not isinstance(options, DataOptions):
             raise TypeError(
                 f"`Trainer(data=...)` takes a `DataOptions`, not a `{type(data).__name__}`. Loaders and DataModules go"
@@ -73,12 +76,9 @@ class TrainerMixin(TrainerBase):
     def _adopt_parts(self) -> None:
         """Again before each run, since users may have put in loops of their own."""
         for part in self._data_adapter.parts():
-            theirs = type(part)
             for ours in self._part_classes:
-                if theirs is (stock := ours.__bases__[-1]):
-                    part.__class__ = ours
-                elif issubclass(theirs, stock) and not issubclass(theirs, ours):  # their `super()` calls reach ours
-                    part.__class__ = type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__})
+                if isinstance(part, ours.__bases__[-1]):
+                    part.__class__ = joined_class(type(part), ours)
 
     def data_report(self) -> Report:
         """What happened to the data: one dict for each stage and loader, in a list that prints as a table.

@@ -1,0 +1,36 @@
+"""Puts a class of ours between one of Lightning's and a subclass that someone else has written."""
+
+import copyreg
+import types
+from functools import cache
+from typing import Any, SupportsIndex
+
+
+@cache
+def joined_class(theirs: type, ours: type) -> type:
+    """A class that has the name and methods of ``theirs``, whose ``super()`` calls reach ``ours``."""
+    if issubclass(ours, theirs):
+        return ours
+    if issubclass(theirs, ours):
+        return theirs
+    names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__, "__doc__": theirs.__doc__}
+    return types.new_class(theirs.__name__, (_Joined, theirs, ours), exec_body=lambda body: body.update(names))
+
+
+class _Joined:
+    """Comes first in a joined class. Pickle cannot find that by its name, so it is joined anew on arrival."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if _Joined not in cls.__bases__:  # a library's registry of its subclasses is to hold only those that it knows
+            super().__init_subclass__(**kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        build, args, *rest = super().__reduce_ex__(max(int(protocol), 2))
+        if build is copyreg.__newobj__ and _Joined in type(self).__bases__:  # type: ignore[attr-defined]
+            build, args = _blank, (*type(self).__bases__[1:], *args[1:])
+        return build, args, *rest
+
+
+def _blank(theirs: type, ours: type, *args: Any) -> Any:
+    kind: Any = joined_class(theirs, ours)
+    return kind.__new__(kind, *args)
