@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import Any, TypedDict
 
+from typing_extensions import NotRequired
+
 
 class ResumePhase(Enum):
     """What a run does first when it goes on. The values are stored."""
@@ -71,6 +73,7 @@ class RunRecord(TypedDict):
     total_batches: int
     logged_steps: int
     accumulation: int | None
+    unapplied_batches: NotRequired[int]
     built_in_epoch: dict[str, int]
     before_build: dict[str, Any]
     interrupted_by: str | None

@@ -197,6 +197,14 @@ class Adapter:
     def monitored_values(self) -> dict[str, Any]:
         return self.trainer._logger_connector._callback_metrics  # the public property would compute: a collective
 
+    def unapplied_batches(self, total_batches: int) -> int:
+        """Those whose gradients DeepSpeed held at that count. Its windows run on over epochs, unlike Lightning's."""
+        strategy = self.trainer.strategy
+        if not isinstance(strategy, self.lightning.strategies.DeepSpeedStrategy):
+            return 0
+        since = self.counters().total_batches - total_batches
+        return (getattr(strategy.model, "micro_steps", since) - since) % self.trainer.accumulate_grad_batches
+
     def reloaded_in(self) -> dict[str, float]:
         return {"train": self.fit_loop._last_train_dl_reload_epoch, "val": self.val_loop._last_val_dl_reload_epoch}
 

@@ -74,6 +74,7 @@ class CheckpointsMixin(CheckpointsBase):
                 validated = state["next"] == "step end" and batches.completed == state["batch"]
                 state = version_1.run_record(state, after_validation=validated)
             _warn_of_losses(adapter, state)
+            _warn_of_deepspeed(adapter, state)
             adapter.fit_loop.resuming = Resuming(adapter, state, datamodule)
 
 
@@ -101,4 +102,15 @@ def _warn_of_losses(adapter: Adapter, record: RunRecord) -> None:
             f"This checkpoint was saved {how}. It keeps the position in the data, but could not keep"
             f" {', nor '.join(lost)}. For an exact resume, use one that every rank saved from a hook or"
             " `ModelCheckpoint`."
+        )
+
+
+def _warn_of_deepspeed(adapter: Adapter, record: RunRecord) -> None:
+    if unapplied := record.get("unapplied_batches"):
+        size = record["accumulation"]
+        adapter.lightning.warn(
+            f"This checkpoint was saved {unapplied} of {size} batches into one of DeepSpeed's accumulation windows,"
+            " which run on from one epoch into the next. It keeps the position in the data, but not those gradients,"
+            " so the weights will differ from those of an unbroken run. For exact resumes, make the number of batches"
+            f" in an epoch a multiple of `accumulate_grad_batches={size}`, for example with `limit_train_batches`."
         )

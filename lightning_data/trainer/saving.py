@@ -57,6 +57,8 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         buffers=tracker.buffers.changed(point.buffers) if point.rewinds else {},
         ranks=list(records),
     )
+    if unapplied := adapter.unapplied_batches(counters.total_batches):
+        record["unapplied_batches"] = unapplied
     return envelope.seal(record)
 
 
