@@ -27,7 +27,8 @@ class EndTogether(Wrapper):
         if having and lacking >= 0 and self._at_start:
             raise EmptyLoaderError(
                 f"Rank {lacking} has no data at all in {self._loader.name}, while other ranks have. Give every rank at"
-                " least one batch: use more shards or fewer devices, or split the whole stream with `shard(...)`."
+                " least one batch: use more shards or fewer devices, or wrap the whole dataset in"
+                " `lightning_data.shard(...)`."
             )
         self._at_start, self._over = False, lacking >= 0 or bool(last)
         if having and (self._over or (batch is not None and is_time_to_compare(batch.position.batches))):

@@ -90,7 +90,7 @@ def summarise(
 
 def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
     if stats.split is Split.SAME or stats.workers_repeat:
-        return "split it with shard()"
+        return "wrap its dataset in shard()"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
     if max(row["wait_share"]) < _LONG_WAIT or stats.waited < _SLOW_BATCH * stats.batches:
@@ -101,7 +101,7 @@ def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = max(cores // local_ranks - 1, 1)
     if stats.stream and not stats.sharded and stats.workers < 2:
-        return "raise num_workers, with shard() unless the stream splits itself"
+        return "raise num_workers, and wrap its dataset in shard() unless that splits itself"
     if stats.workers < room:
         return f"raise num_workers, up to {room}" if room > 1 else "set num_workers=1"
     if stats.stream or options.threads:

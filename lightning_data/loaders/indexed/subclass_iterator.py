@@ -82,7 +82,8 @@ class SubclassIterator(OrderIterator):
             "unsplit",
             f"Cannot split {self._loader.name}: `{type(self._loader.outer).__name__}.__iter__` does not use the"
             " loader's sampler, so each rank gets all of it. Iterate over `super().__iter__()` or `self.batch_sampler`"
-            " there, or make it an `IterableDataset` and wrap that in `lightning_data.shard(...)`.",
+            " there, or make it an `IterableDataset` and wrap that in `lightning_data.shard(...)`. If the class is a"
+            " library's, look for its setting that splits the data, or use one device.",
         )
         self._begin()
 

@@ -12,6 +12,12 @@ from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
 
+_WRAP = (
+    "Split the stream: pass `lightning_data.shard(dataset)` in its place, to the `DataLoader` or to the library that"
+    " builds the loader."
+)
+_NO_ACCESS = "If a library makes the stream too, look for its setting that splits the data, or"
+
 
 class SplitCheck:
     """Owns what has been found. The first batches are compared in one pass only."""
@@ -27,10 +33,9 @@ class SplitCheck:
         context.stats.split = Split.SAME
         context.warn(
             "unsplit",
-            f"{finding}, so each sample of {context.name} is used {context.replicas} times per epoch. Split a stream"
-            " with `DataLoader(lightning_data.shard(dataset), ...)`, and any other iterable with"
-            " `lightning_data.shard(iterable)`. One that splits itself must be built where ranks exist: in a hook, or"
-            " in a callable passed to the Trainer.",
+            f"{finding}, so each sample of {context.name} is used {context.replicas} times per epoch. {_WRAP}"
+            " Wrap any other iterable in the same way. One that splits itself must be built where ranks exist: in a"
+            f" hook, or in a callable passed to the Trainer. {_NO_ACCESS} use one device.",
         )
 
     def archives(self) -> None:
@@ -133,7 +138,7 @@ class SplitCheck:
                 context.warn(
                     "unsplit",
                     f"The first two workers of {context.name} gave the same batch, so each sample is used"
-                    f" {self._workers} times per epoch. Split it: `DataLoader(lightning_data.shard(dataset), ...)`.",
+                    f" {self._workers} times per epoch. {_WRAP} {_NO_ACCESS} set `num_workers` to 0 or 1.",
                 )
 
 

@@ -132,7 +132,7 @@ def test_the_same_data_on_all_ranks_gets_one_warning(loader):
     run = trainer(max_epochs=2)
     run.fit(Recorder(), loader)
     assert len(warned("shard(")) == 1
-    assert [(row["repeated"], row["advice"]) for row in run.data_report()] == [(16, "split it with shard()")]
+    assert [(row["repeated"], row["advice"]) for row in run.data_report()] == [(16, "wrap its dataset in shard()")]
 
 
 def test_a_stream_that_shuffles_and_splits_itself_needs_nothing():
