@@ -185,6 +185,16 @@ def test_the_padding_of_the_users_distributed_sampler_is_reported():
     assert len(warned("without a `DistributedSampler`")) == 1
 
 
+def test_the_padding_of_a_sampler_that_cannot_be_left_out_is_only_in_the_report():
+    class Batches(DistributedSampler):
+        def __iter__(self):
+            return ([index] for index in super().__iter__())
+
+    run = trainer()
+    run.test(Recorder(), lambda: DataLoader(torch.arange(5), None, sampler=Batches(range(5))), verbose=False)
+    assert run.data_report()[0]["repeated"] == 1 and not warned("repeated")
+
+
 def test_ranks_with_their_own_data_of_any_length():
     def own():
         return DataLoader(torch.arange(7, 9) if get_rank() else torch.arange(7), 2)

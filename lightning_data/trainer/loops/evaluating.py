@@ -14,6 +14,7 @@ from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import MinSize, Mode
 from lightning_data.iteration.step_guard import StepGuard
 from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.loaders.indexed.orders import is_torchs
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
@@ -95,7 +96,7 @@ class Evaluating:
                 continue
             loaders, started, real = [group.loaders[at] for at in members], perf_counter(), 0
             positions = [group.loaders[at].seed_epoch(group.starts[at].in_epoch(self._adapter.epoch)) for at in members]
-            samples, repeated = 0, sum(loader.context.stats.repeated for loader in loaders)
+            samples, repeated = 0, _avoidable_repeats(loaders)
             steps: Any
             if self.exact:
                 exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful, self.preemption.between_steps)
@@ -115,13 +116,20 @@ class Evaluating:
             for loader in loaders:
                 loader.context.stats.elapsed += perf_counter() - started
             if run.ranks.size > 1 and run.options.exact_evaluation:
-                padded = sum(loader.context.stats.repeated for loader in loaders) > repeated
+                padded = _avoidable_repeats(loaders) > repeated
                 _tell_of_repeats(loaders[0], run.ranks.all_reduce_max([self.exact and exact.replays, padded]))
             if self.exact and exact.steps and done is not None:
                 done(loaders[0], samples, real)
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+
+def _avoidable_repeats(loaders: Sequence[PreparedLoader]) -> int:
+    """A `DistributedSampler` with its own ``__iter__`` does more than split, so leaving it out is no cure."""
+    samplers = [each.order.distributed_sampler if isinstance(each, IndexedLoader) else None for each in loaders]
+    pairs = zip(loaders, samplers, strict=True)
+    return sum(loader.context.stats.repeated for loader, sampler in pairs if sampler is None or is_torchs(sampler))
 
 
 def _tell_of_repeats(loader: PreparedLoader, found: Sequence[int]) -> None:
