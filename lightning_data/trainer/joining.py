@@ -6,13 +6,15 @@ from functools import cache
 from typing import Any, SupportsIndex
 
 
-@cache
-def joined_class(theirs: type, ours: type) -> type:
+def joined_class(theirs: Any, ours: Any) -> type:
     """A class that has the name and methods of ``theirs``, whose ``super()`` calls reach ``ours``."""
     if issubclass(ours, theirs):
         return ours
-    if issubclass(theirs, ours):
-        return theirs
+    return theirs if issubclass(theirs, ours) else _join(theirs, ours)
+
+
+@cache
+def _join(theirs: type, ours: type) -> type:
     names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__, "__doc__": theirs.__doc__}
     return types.new_class(theirs.__name__, (_Joined, theirs, ours), exec_body=lambda body: body.update(names))
 
@@ -25,7 +27,8 @@ class _Joined:
             super().__init_subclass__(**kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        build, args, *rest = super().__reduce_ex__(max(int(protocol), 2))
+        reduced: Any = super().__reduce_ex__(max(int(protocol), 2))
+        build, args, *rest = reduced
         if build is copyreg.__newobj__ and _Joined in type(self).__bases__:  # type: ignore[attr-defined]
             build, args = _blank, (*type(self).__bases__[1:], *args[1:])
         return build, args, *rest
