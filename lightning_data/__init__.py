@@ -12,6 +12,7 @@ from lightning_data.loaders.streams.mixing import mix
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
+from lightning_data.trainer.install import install
 
 if TYPE_CHECKING:
     from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
@@ -24,6 +25,7 @@ __all__ = [
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",
+    "install",
     "mix",
     "setup_dataloaders",
     "shard",

@@ -50,13 +50,15 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         logged_steps=counters.logged_steps,
         accumulation=int(trainer.accumulate_grad_batches),
         built_in_epoch={stage: int(max(epoch, -1)) if adapter.reloads_every else -1 for stage, epoch in reloaded},
-        before_build={stage: {"own_state": changes} for stage, changes in trainer._hooks.before_build.items()},
+        before_build={stage: {"own_state": changes} for stage, changes in trainer._loader_hooks.before_build.items()},
         interrupted_by=cause,
         seeds={stage: each.shared for stage, each in seeds.items()},
         seeds_version=seeds["train"].version,
         buffers=tracker.buffers.changed(point.buffers) if point.rewinds else {},
         ranks=list(records),
     )
+    if unapplied := adapter.unapplied_batches(counters.total_batches):
+        record["unapplied_batches"] = unapplied
     return envelope.seal(record)
 
 
