@@ -19,11 +19,12 @@ from lightning_data.objects.text import from_text, tensor_from_text, to_text
 
 # The global generators belong to the process, and ranks can be its threads.
 rng_lock = threading.RLock()
+_open: list["SeededRng"] = []  # in the order of entry; threads can leave in another
+_expected: list["RngState"] = []
 if hasattr(os, "register_at_fork"):  # a worker may be forked while another thread fetches. `logging` does the same.
     os.register_at_fork(after_in_child=rng_lock._at_fork_reinit)  # type: ignore[attr-defined]
-_open: list["SeededRng"] = []  # in the order of entry; threads can leave in another
+    os.register_at_fork(after_in_child=_expected.clear)
 
-_expected: list["RngState"] = []
 _get_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_bits: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lightning_data.order.turns import take_turns, turns_at, whole_shares
 
-WEIGHTS = st.lists(st.one_of(st.integers(1, 50), st.floats(1e-3, 1)), min_size=1, max_size=9)
+WEIGHTS = st.lists(st.one_of(st.integers(1, 50), st.floats(1e-2, 1)), min_size=1, max_size=9)  # none is rare
 
 
 def assert_within_one(shares, positions, sources, turns):

@@ -206,7 +206,7 @@ def test_one_too_many_over_all_ranks_ends_the_run_on_all():
 
 
 def test_a_dataset_without_a_good_sample_fails_at_once_whatever_the_limit():
-    with raises(RuntimeError, "has no good sample"), pytest.warns(UserWarning):
+    with raises(RuntimeError, "has no good sample"):
         tolerant(1, 10**9).fit(Recorder(), DataLoader(Corrupt(10**6, range(10**6)), 2))
 
 

@@ -50,7 +50,8 @@ class SeededSampler(Sampler[T], ABC):
 
 def is_stateless(sampler: object) -> bool:
     """Whether it is torch's or ours: no pass depends on another, and it yields indices of the loader's dataset."""
-    return is_torchs(sampler) or getattr(type(sampler), "__iter__", int).__module__.startswith(__package__)
+    module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None) or ""
+    return is_torchs(sampler) or module.startswith(__package__)
 
 
 def whole_number(value: Any, name: str, caller: str, least: int = 1) -> int:

@@ -1,6 +1,6 @@
 import random
 import tracemalloc
-from itertools import count, islice
+from itertools import chain, count, islice
 
 import numpy as np
 import pytest
@@ -40,7 +40,7 @@ def in_epoch(sampler, epoch):
 def test_each_sample_comes_once_within_the_limits_in_epochs_of_one_length(lengths, budget, most, padded):
     sampler = LengthBatchSampler(lengths, max_tokens=budget, max_batch_size=most, padded=padded)
     first, second = in_epoch(sampler, 0), in_epoch(sampler, 1)
-    assert_once(sum(first, []), range(len(lengths)))
+    assert_once(list(chain(*first)), range(len(lengths)))
     assert costs(np.array(lengths), first, padded).max() <= budget + 1e-9
     assert max(map(len, first)) <= (most or 200) and len(first) == len(second)
 
@@ -121,7 +121,7 @@ def test_it_keeps_the_samplers_order_roughly_and_takes_one_without_a_length_or_a
     lengths = log_normal(20_000)
     made = list(LengthBatchSampler(lengths, max_tokens=2048, sampler=range(20_000)))
     assert np.corrcoef(list(map(np.median, made)), range(len(made)))[0, 1] > 0.9
-    assert_once(sum(by_length(Lazy()).batch_sampler, []), range(24))
+    assert_once(list(chain(*by_length(Lazy()).batch_sampler)), range(24))
     endless = LengthBatchSampler(LENGTHS, max_tokens=8, sampler=(i % 24 for i in count()))
     assert len(list(islice(endless, 100))) == 100
     with pytest.raises(TypeError, match="has no length"):

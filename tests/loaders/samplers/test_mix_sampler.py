@@ -1,6 +1,6 @@
 import pickle
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def assert_walked_in_laps(ids):
 @pytest.mark.parametrize("weights", [WEIGHTS, [1, 1, 1], [2**0.5, 0, 0.3], torch.tensor(WEIGHTS)], ids=str)
 @pytest.mark.parametrize("group_size", [1, 4])
 def test_every_prefix_has_the_mix_and_sources_go_on_over_epochs(weights, group_size):
-    ids = sum(epochs(MixSampler(SOURCES, weights, num_samples=36, group_size=group_size), 20), [])
+    ids = list(chain(*epochs(MixSampler(SOURCES, weights, num_samples=36, group_size=group_size), 20)))
     sources, shares = np.array(ids) // 1000, np.array(list(map(float, weights))) / float(sum(weights))
     counts = np.cumsum(sources[:, None] == np.arange(3), axis=0)
     assert np.abs(counts - np.arange(1, 721)[:, None] * shares).max() < group_size
@@ -43,7 +43,7 @@ def test_every_prefix_has_the_mix_and_sources_go_on_over_epochs(weights, group_s
 def test_an_epoch_that_ends_inside_a_group_loses_no_sample_and_the_next_begins_with_a_whole_one():
     drawn = list(epochs(MixSampler(SOURCES, WEIGHTS, num_samples=13, group_size=4), 40))
     assert all(len({i // 1000 for i in ids[at : at + 4]}) == 1 for ids in drawn for at in range(0, 13, 4))
-    assert_walked_in_laps(sum(drawn, []))
+    assert_walked_in_laps(list(chain(*drawn)))
 
 
 def test_billions_of_samples_and_a_late_epoch_take_no_time_or_memory():
