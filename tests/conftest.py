@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from pytorch_lightning.strategies import DDPStrategy
 
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 # A process that has touched CUDA cannot fork ranks, so only those that `cuda/test_on_gpu.py` starts see a GPU.
@@ -31,3 +32,10 @@ def own_folder_and_environment(tmp_path, monkeypatch):
         child.join()
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(params=["no_grad", "inference_mode"])
+def both_grad_modes(request, monkeypatch):
+    """Lightning evaluates in inference mode under NCCL, and under any other backend that is not called "gloo"."""
+    if request.param == "inference_mode":
+        monkeypatch.setattr(DDPStrategy, "_get_process_group_backend", lambda _: "cpu:gloo")

@@ -26,6 +26,8 @@ from tests.kit import (
     warned,
 )
 
+pytestmark = pytest.mark.usefixtures("both_grad_modes")
+
 
 class Values(torchmetrics.Metric):
     """Keeps single numbers in a list that is synced one by one, as text metrics do."""

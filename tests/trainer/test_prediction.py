@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 from lightning_data import shard
 from tests.kit import Buckets, Ids, Recorder, Stream, assert_once, note, notes, raises, seen, trainer
 
+pytestmark = pytest.mark.usefixtures("both_grad_modes")
+
 GATHER = {"gather_predictions": True}
 
 
