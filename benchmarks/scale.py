@@ -70,16 +70,19 @@ def growth():
     return {"growth: time at 10^9 / at 10^5": large[0] / small[0], "growth: more peak memory, MB": large[1] - small[1]}
 
 
-def seek():
-    """Moves a checkpoint forward instead of training for 28 million steps."""
+def move_checkpoint(path, steps):
+    """Moves a checkpoint forward by batches of 32, instead of training for millions of steps."""
+    checkpoint = torch.load(path)
+    stored = envelope.unseal(checkpoint["loops"][envelope.KEY], "")
+    stored.update(batch=steps, total_batches=steps)
+    stored["ranks"][0]["loaders"][0]["position"].update(batches=steps, entries=32 * steps)
+    checkpoint["loops"][envelope.KEY] = envelope.seal(stored)
+    torch.save(checkpoint, path)
 
+
+def seek():
     def resume_at(share, path):
-        checkpoint, steps = torch.load(path), int(10**9 * share) // 32
-        stored = envelope.unseal(checkpoint["loops"][envelope.KEY], "")
-        stored.update(batch=steps, total_batches=steps)
-        stored["ranks"][0]["loaders"][0]["position"].update(batches=steps, entries=32 * steps)
-        checkpoint["loops"][envelope.KEY] = envelope.seal(stored)
-        torch.save(checkpoint, path)
+        move_checkpoint(path, steps := int(10**9 * share) // 32)
         started = time.perf_counter()
         trainer = lightning_data.Trainer(**QUIET, max_steps=201)
         trainer.fit(Idle(), shuffled(10**9), ckpt_path=path)
