@@ -12,6 +12,7 @@ import torch
 
 _DEPTH = 8
 _SAMPLE = 2**13  # elements
+_WHOLE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 def fingerprint(value: object, sampled: bool = False) -> int:
@@ -58,6 +59,22 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().as_subclass(torch.Tensor)
     flat = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu").copy_(plain.reshape(-1))
     return flat.view(torch.uint8).numpy().tobytes()
+
+
+def checksums(module: torch.nn.Module) -> list[Any]:
+    """Tell whether any parameter or buffer has changed. Each is read once, where it lies, with no copy."""
+    tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    unreadable = []
+    for tensor in tensors:
+        own = getattr(tensor, "_local_tensor", tensor).detach()  # of a DTensor
+        plain = own.layout is torch.strided and not (own.is_quantized or own.is_meta or own.is_nested)
+        if type(own) is torch.Tensor and plain and (kind := _WHOLE.get(own.element_size())):
+            if own.untyped_storage().size():  # FSDP frees what it has gathered
+                sums.setdefault(own.device, []).append(own.view(kind).sum(dtype=kind).long())
+        else:
+            unreadable.append((id(tensor), tensor._version))
+    return [unreadable, *(torch.stack(each).tolist() for each in sums.values())]
 
 
 def _children(value: Any) -> list[Any]:

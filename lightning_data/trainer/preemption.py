@@ -5,11 +5,11 @@ Lightning's handlers communicate and save from wherever the signal finds each ra
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-
-from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import checksums
+from lightning_data.objects.overrides import override_method
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.requests import Requests
 from lightning_data.trainer.adapter import Adapter, adapter_of
@@ -17,7 +17,6 @@ from lightning_data.trainer.names import SignalsBase
 from lightning_data.trainer.second_signal import ending_on_second_sigterm
 
 _STOP, _REQUEUE = "stop", "requeue"
-_COMPARED = 4  # parameters
 _log = logging.getLogger(__name__)
 
 
@@ -27,6 +26,7 @@ class Preemption:
     def __init__(self, adapter: Adapter | None = None) -> None:
         self._adapter, self.requests = adapter, Requests(Ranks())
         self.agreed = False  # all ranks are stopping, with no step under way
+        self._requeues = False  # once the step's hooks and schedulers have run
 
     def open(self) -> None:
         """Once the ranks exist."""
@@ -38,11 +38,17 @@ class Preemption:
     def look(self, by_all: bool = True) -> None:
         """After this, ``trainer.received_sigterm`` is the same on all ranks."""
         if due := self.requests.passing(by_all):
-            self._act(due)
+            self._note(due)
 
     def meet(self) -> None:
         """A collective."""
-        self._act(self.requests.meet())
+        self._note(self.requests.meet())
+        self.requeue_if_agreed()
+
+    def requeue_if_agreed(self) -> None:
+        if self._requeues and self._adapter is not None:
+            self._requeues = False
+            self._adapter.signals.requeue()
 
     def stop_if_agreed(self) -> None:
         if self.agreed and self._adapter is not None:
@@ -50,11 +56,11 @@ class Preemption:
 
     def between_steps(self, by_all: bool = True) -> None:
         self.look(by_all)
+        self.requeue_if_agreed()
         self.stop_if_agreed()
 
-    def _act(self, due: frozenset[str]) -> None:
-        if self._adapter is not None and _REQUEUE in due:
-            self._adapter.signals.requeue()
+    def _note(self, due: frozenset[str]) -> None:
+        self._requeues |= _REQUEUE in due
         if self._adapter is not None and _STOP in due:
             self.agreed = self._adapter.signals.received_sigterm = True
 
@@ -103,12 +109,18 @@ def changes_weights(adapter: Adapter, hooks: Callable[[], None]) -> bool:
     if adapter.device.type == "xla":  # a look would cut its graph
         hooks()
         return True
-    before = _some_weights(adapter.module)
+    before = checksums(adapter.module)
     hooks()
-    return bool(adapter.run.ranks.all_reduce_max([before != _some_weights(adapter.module)])[0])
+    return bool(adapter.run.ranks.all_reduce_max([before != checksums(adapter.module)])[0])
 
 
-def _some_weights(module: torch.nn.Module) -> int:
-    trained = [each for each in module.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
-    chosen = [*trained[:: len(trained) // _COMPARED + 1], *trained[-1:]]
-    return fingerprint([getattr(each, "_local_tensor", each).detach() for each in chosen], sampled=True)  # of a DTensor
+def keeping_earlier_checkpoints(trainer: Any) -> AbstractContextManager[None]:
+    """For a resume. ``on_exception`` would put untrained weights in the place of the checkpoint that it resumes from."""
+
+    def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if trainer.interrupted and not trainer._has_looped:
+            _log.info("No checkpoint is saved, since this process holds nothing newer than the one to resume from.")
+        else:
+            stock(*args, **kwargs)
+
+    return override_method(trainer, "save_checkpoint", save)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -23,7 +23,7 @@ from lightning_data.trainer.launching import Outcome, launching, leave_results, 
 from lightning_data.trainer.loader_hooks import LoaderHooks
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.names import Lightning, TrainerBase
-from lightning_data.trainer.preemption import Preemption
+from lightning_data.trainer.preemption import Preemption, keeping_earlier_checkpoints
 from lightning_data.trainer.saving import state_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -89,12 +89,15 @@ class TrainerMixin(TrainerBase):
 
     def _enter_call(self, name: str, args: Any, kwargs: Any) -> Any:
         stock = getattr(super(), name)
-        check_arguments(self._lightning_names, name, inspect.signature(stock).bind(*args, **kwargs).arguments)
+        arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
+        check_arguments(self._lightning_names, name, arguments)
+        resumes = arguments.get("ckpt_path") or self.ckpt_path
         self._call_state, self._has_looped = CallState(), False
         try:
-            if isinstance(self.strategy.launcher, self._lightning_names.Launcher):
-                return self._launch_call(name, lambda: stock(*args, **kwargs))
-            return stock(*args, **kwargs)
+            with keeping_earlier_checkpoints(self) if resumes else nullcontext():
+                if isinstance(self.strategy.launcher, self._lightning_names.Launcher):
+                    return self._launch_call(name, lambda: stock(*args, **kwargs))
+                return stock(*args, **kwargs)
         finally:
             if self._has_looped or self.interrupted:  # the Tuner's trials leave the generator as it was, as on stock
                 move_on()
@@ -167,6 +170,7 @@ class TrainerMixin(TrainerBase):
             results = super()._run_stage()
         except self._lightning_names.SIGTERMException:
             if adapter.preemption.agreed:
+                adapter.preemption.requeue_if_agreed()
                 self._sum_up()
             raise
         adapter.preemption.meet()

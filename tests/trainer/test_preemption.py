@@ -9,6 +9,7 @@ import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
@@ -129,6 +130,51 @@ def test_a_validation_that_has_swapped_the_weights_is_finished_first():
     assert torch.load("stopped/at.ckpt")["state_dict"]["weight"].max() < 50
 
 
+class Merges(Signalled):
+    """As an adapter that is merged into frozen weights for validation."""
+
+    def __init__(self, part, *plan):
+        super().__init__(*plan)
+        self.layers = torch.nn.Sequential(*(torch.nn.BatchNorm1d(50_000) for _ in range(10))).requires_grad_(False)
+        self.part = part
+
+    def on_validation_start(self):
+        getattr(self.layers[3], self.part).data[4321] += 100
+
+    def on_validation_end(self):
+        getattr(self.layers[3], self.part).data[4321] -= 100
+
+
+@pytest.mark.parametrize("part", ["bias", "running_mean"])
+def test_so_is_one_that_has_changed_any_frozen_weight_or_buffer(part):
+    with pytest.raises(SIGTERMException):
+        fit(Merges(part, "first", "val", 2, "self", 0), indexable(), ranks=1)
+    assert not torch.load("stopped/at.ckpt")["state_dict"][f"layers.3.{part}"].any()
+
+
+class EndsInSetup(Signalled):
+    def setup(self, stage):
+        if self.global_rank:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp"])
+def test_a_resume_that_ends_before_it_has_begun_keeps_its_checkpoint(strategy):
+    with pytest.raises(SIGTERMException):
+        fit(Signalled("first", "train", 3), indexable())
+    saved = Path("stopped/at.ckpt").read_bytes()
+
+    def resume():
+        fit(EndsInSetup("first"), indexable(), "stopped/at.ckpt", strategy=strategy)
+
+    if strategy == "ddp":
+        assert wait_for(start_ranks(resume)) == [1, -signal.SIGTERM]
+    else:
+        with pytest.raises(torch.multiprocessing.ProcessExitedException):
+            resume()
+    assert Path("stopped/at.ckpt").read_bytes() == saved
+
+
 class SavesByItself(Signalled):
     def on_train_batch_end(self, *_):
         if self.trainer.received_sigterm:
@@ -165,6 +211,27 @@ def test_a_slurm_requeue_saves_once_with_every_ranks_state(loaders, plan, tmp_pa
         assert 0 < len(rest) < len(whole) and rest == whole[-len(rest) :]
     assert notes("weights", tag="rest")[0]["values"] == notes("weights", tag="whole")[0]["values"]
     assert not warned("This checkpoint")
+
+
+class Scheduled(Signalled):
+    def on_train_batch_end(self, *_):
+        self.weight.data *= 0.9
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+@pytest.mark.parametrize(("step", "validation"), [(3, 1), (24, 1), (24, 0)])
+def test_a_requeue_saves_after_the_steps_hooks_and_schedulers(step, validation, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("pytorch_lightning.trainer.connectors.signal_connector.call", lambda command: 0)
+    settings = {"ranks": 1, "limit_val_batches": validation}
+    module = Scheduled("whole", "train", step, sender=0, number=signal.SIGUSR1)
+    fit(module, indexable(), plugins=SLURMEnvironment(), **settings)
+    fit(Scheduled("rest"), indexable(), "hpc_ckpt_1.ckpt", **settings)
+    assert len(notes("rest", stage="train")) == 48 - step
+    assert notes("weights", tag="rest")[0]["values"] == notes("weights", tag="whole")[0]["values"]
 
 
 class Stuck(Recorder):
