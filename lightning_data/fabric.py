@@ -221,5 +221,7 @@ class FabricLoader:
         """The next iteration yields what was left of the epoch in which the state was taken."""
         stored: Any = envelope.unseal(state, "To start afresh, leave the loader out of the state that you load.")
         loaded = self._loaded = version_1.fabric_record(stored) if stored["version"] == 1 else stored
-        self._prepared = self._stored(loaded).seeded(self._prepared)
+        own = self._stored(loaded)
+        self._prepared = own.seeded(self._prepared)
+        own.hand_on_mix(self._prepared, own.epoch)
         self._epoch, self._pass = loaded["epoch"], None

@@ -49,6 +49,7 @@ class LoaderRecord(TypedDict):
     integers: int
     dataset_integers: int | None
     user_epochs: list[list[int]]
+    mix: NotRequired[dict[str, Any]]
 
 
 class RankRecord(TypedDict):

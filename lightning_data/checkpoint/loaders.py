@@ -1,6 +1,6 @@
 """What a checkpoint holds of one loader, and whether its position still applies."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
 
@@ -16,14 +16,16 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.objects.parts import length_of
 from lightning_data.order.keys import mix
+from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
 
 _OWN_CODE_CURE = "If code of your own skips the data that was used, remove it: the Trainer does that by itself."
 _SEED_CURE = "A random split repeats only after `seed_everything(...)`, or with a seeded `generator`."
 _STREAM_CURE = (
     "A stream resumes on other ranks, workers or batches only if `shard` deals out its items and it is the loader's"
-    " dataset. Resume as the checkpoint was saved. `Trainer(data=DataOptions(resume_from_next_epoch=True))` would end"
-    " the epoch here and read the stream from its first item, so an endless one would repeat all that it has given."
+    " dataset, not part of a `mix`. Resume as the checkpoint was saved."
+    " `Trainer(data=DataOptions(resume_from_next_epoch=True))` would end the epoch here and read the stream from its"
+    " first item, so an endless one would repeat all that it has given."
 )
 
 
@@ -68,7 +70,7 @@ def record_of(loader: PreparedLoader, position: Position) -> LoaderRecord:
         for number, call in enumerate(map(calls.of_user, loader.listeners.parts))
         if call is not None and len(given := [*call[0], *call[1].values()]) == 1 and isinstance(given[0], Integral)
     ]
-    return LoaderRecord(
+    record = LoaderRecord(
         data=describe(loader),
         shape=shape(loader),
         is_global=isinstance(loader, IndexedLoader) and (loader.order.dealt or loader.context.replicas == 1),
@@ -79,6 +81,10 @@ def record_of(loader: PreparedLoader, position: Position) -> LoaderRecord:
         dataset_integers=loader.dataset_integers if isinstance(loader, IndexedLoader) else None,
         user_epochs=user_epochs,
     )
+    if (mixed := loader.context.mixes.get(loader.context.salt)) is not None:
+        values = {each.name: getattr(mixed, each.name) for each in fields(mixed)}
+        record["mix"] = {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}
+    return record
 
 
 def _seeds_record(loader: PreparedLoader) -> SeedsRecord:
@@ -141,6 +147,12 @@ class StoredLoader:
         """Whether the user's own code has restored the position."""
         alike = self._own and self.record["shape"] == shape(loader)
         return self.user_loads and alike and self.record["integers"] != loader.integers and not loader.keeps_own_state
+
+    def hand_on_mix(self, loader: PreparedLoader, epoch: int) -> None:
+        """Also to a loader that is new, with other weights from ``epoch`` on."""
+        if isinstance(loader, IndexedLoader) and (stored := self.record.get("mix")):
+            values: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
+            loader.mix_from(Mix(**values), epoch)
 
     def seeded(self, loader: PreparedLoader) -> PreparedLoader:
         return _with_seeds(loader, self.record["seeds"], self._own)

@@ -67,6 +67,7 @@ class Resume:
         self._stored = [None] * len(group.loaders)
         for at, (loader, record) in enumerate(zip(group.loaders, records, strict=False)):
             stored = StoredLoader(record, epoch, self._own is None, user_loads)
+            stored.hand_on_mix(loader, self.epoch + self.finished)
             if kept is None:
                 loader = group.loaders[at] = stored.seeded(loader)
             if len(records) == len(group.loaders) and (kept is None or id(loader.source) in kept):

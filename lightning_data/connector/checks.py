@@ -12,6 +12,7 @@ from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.indexed.digests import subset_digest
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.samplers.base import is_stateless
+from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
 from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
@@ -105,8 +106,13 @@ def check_our_samplers(order: RankOrder, dataset: Any, context: Context) -> MixS
         if length_of(dataset) is not None:
             part._check_dataset(dataset, context.name)
         if isinstance(part, MixSampler):
-            context.stats.mixes(dict(enumerate(part._sources.sizes.tolist())))
+            context.stats.mixes(dict(enumerate(part._mix.sizes)))
             mix_sampler = part
+    if isinstance(order.sampler, LengthBatchSampler) and order.layout.batching:
+        raise TypeError(
+            f"{context.name} has a `LengthBatchSampler` as its `sampler`, and that yields whole batches. Pass it as"
+            " `batch_sampler`, with no `batch_size`."
+        )
     return mix_sampler
 
 

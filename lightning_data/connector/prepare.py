@@ -103,7 +103,9 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
     common.update(digests_of(loader.dataset, seeds))
-    return IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mix_sampler=mix_sampler)
+    prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mix_sampler=mix_sampler)
+    prepared.mix_from(context.mixes.get(context.salt), context.epoch)
+    return prepared
 
 
 def _open_ledger(loader: DataLoader[Any], order: RankOrder, context: Context) -> Ledger | None:
@@ -183,6 +185,8 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
 
 def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: bool) -> None:
     batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
+    if mixture_in(stream_of(loader)) is not None:  # a small source has no whole batch for each worker
+        batch_size = 1
     blocks = context.stage == "predict" and context.options.gather_predictions
     direct = isinstance(stream_of(loader), ShardedStream) and not (is_torch_loader(loader) and has_own_iter(loader))
     direct = direct or (isinstance(stream_of(loader), ShardedStream) and has_own_iterator(loader))

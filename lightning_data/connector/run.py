@@ -13,6 +13,7 @@ from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
 from lightning_data.order.keys import mix
+from lightning_data.order.mixed import Mix
 from lightning_data.randomness.generators import next_seed
 from lightning_data.randomness.run_seeds import CallState, RunSeeds, UsersSeed
 from lightning_data.ranks.base import Ranks
@@ -81,6 +82,7 @@ class Run:
     groups: dict[Stage, LoaderGroup] = field(default_factory=dict)
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
+    mixes: dict[str, Mix] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # for the thread that watches the ranks' board
@@ -124,6 +126,7 @@ class Run:
             place.split,
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
+            mixes=self.mixes,
             warned=self.warned,
             distributed=place.distributed,
             feed=self.feed,

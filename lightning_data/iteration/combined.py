@@ -8,8 +8,10 @@ from lightning_data.iteration.group import deciding
 from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import Mode
 from lightning_data.loaders.batch import Batch, EmptyLoaderError
+from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.objects.parts import length_of
 from lightning_data.order.layout import BatchPlan
 
 
@@ -34,6 +36,18 @@ def count(loader: PreparedLoader, batch: Batch) -> None:
     stats.repeated += batch.samples if batch.position.cycle else batch.repeats
     if stats.sources is not None:
         stats.sources.add(loader.sources_of(batch))
+
+
+def _warn_of_pairs(loader: PreparedLoader, loaders: Sequence[PreparedLoader]) -> None:
+    """Datasets of one length may be meant to go row by row."""
+    lengths = [length_of(each.dataset) for each in loaders if isinstance(each, IndexedLoader)]
+    if isinstance(loader, IndexedLoader) and lengths.count(length_of(loader.dataset)) > 1:
+        loader.context.warn(
+            "pairs",
+            f"After a bad sample, the rows of {loader.name} no longer match those of the loaders that it is combined"
+            " with. If they belong together, give one loader a `torch.utils.data.StackDataset` of their datasets.",
+            everywhere=True,
+        )
 
 
 class CombinedIterator(Iterator[StepBatch]):
@@ -78,6 +92,8 @@ class CombinedIterator(Iterator[StepBatch]):
             if (batch := batches[at] or self._read_on(at)) is not None:
                 batches[at], self._positions[at], self._spent[at] = batch, batch.position, batch.last
                 count(loader, batch)
+            if loader.context.stats.bad_samples and len(self._loaders) > 1:
+                _warn_of_pairs(loader, self._loaders)
         self.number += 1
         if last := self._is_over():
             self._drop_rests(())

@@ -6,6 +6,7 @@ from typing import Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
+from lightning_data.order.mixed import Mix
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -32,6 +33,7 @@ class Context:
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
+    mixes: dict[str, Mix] = field(default_factory=dict)  # by salt, the latest, from which a new `MixSampler` goes on
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 

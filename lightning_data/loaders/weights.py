@@ -1,7 +1,7 @@
 """Checks the weights of a mix."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from reprlib import repr as brief
 from typing import Any
 
@@ -10,8 +10,8 @@ from lightning_data.order.turns import Shares, whole_shares
 
 def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Shares:
     """One for each source, and 0 for one without a weight. ``sizes`` is by the sources' names or numbers."""
-    if isinstance(weights, Mapping):
-        if weights.keys() != sizes.keys():
+    if hasattr(weights, "keys"):  # also a pandas Series, which `value_counts` has put in another order
+        if (weights := dict(weights)).keys() != sizes.keys():
             raise ValueError(
                 f"`{caller}` got weights for {brief(list(weights))}, and its sources are {brief(list(sizes))}. Give"
                 " one weight for each source."
@@ -42,6 +42,8 @@ def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Sha
 
 def _numbers(weights: Any, caller: str) -> Sequence[float]:
     try:
+        if isinstance(weights, str | Set):
+            raise TypeError("It has no order of sources.")
         given = weights.tolist() if hasattr(weights, "tolist") else weights
         return [each if type(each) is int else float(each) for each in given]
     except (TypeError, ValueError) as error:

@@ -69,13 +69,13 @@ class Layout:
     def samples(self, part: Sequence[Any]) -> int:
         if self.batching:
             return len(part)
-        return sum(max(len(entry), 1) if self.divisible or _is_batch(entry) else 1 for entry in part)
+        return sum(max(len(entry), 1) if self.divisible or is_batch(entry) else 1 for entry in part)
 
     def step(self, part: Sequence[Any], end: int, **details: Any) -> BatchPlan:
         indices = part if self.batching or not part else part[0]
         return BatchPlan(indices, self.samples(part), end, **details)
 
 
-def _is_batch(entry: object) -> bool:
+def is_batch(entry: object) -> bool:
     """With ``batch_size=None``, a list asks the dataset for many samples, while a tuple or string is one key."""
     return isinstance(entry, Sized) and (isinstance(entry, list) or getattr(entry, "ndim", 0) > 0)

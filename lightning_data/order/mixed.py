@@ -1,72 +1,115 @@
 """The order of a mix: sources take turns, and each is walked in an order of its own that is new in every lap."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data.order.computed import Indices, Order
-from lightning_data.order.keys import mix, nth_of_each
-from lightning_data.order.turns import Shares, turns_at
+from lightning_data.order.keys import nth_of_each
+from lightning_data.order.turns import Shares, counts_at, turns_at
 
 _ROUNDS = 16
 _FEW = 16  # sources of one weight that keep their sequence, which is the most even. More are shuffled in each round
 
 
-@dataclass(frozen=True, eq=False)
-class Sources:
-    """Runs of a dataset's indices. Those of one weight, as classes often are, take their turns as one team."""
+class _Teams:
+    """Sources of one weight, as classes often are, take their turns as one team."""
 
-    starts: Indices
-    sizes: Indices
+    def __init__(self, shares: Shares) -> None:
+        given = np.array(shares, np.int64)
+        self._members = np.argsort(-given, kind="stable")[: np.count_nonzero(given)]  # one team after another
+        negated, self._firsts, self._sizes = np.unique(-given[self._members], return_index=True, return_counts=True)
+        self._shares, self._sources = tuple((-negated * self._sizes).tolist()), len(shares)
+        self._lasts: dict[int, Indices] = {}  # by an epoch's turns, the source that ends each epoch
+
+    def turns_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        """The source at each position, and its turns before."""
+        return self._in_teams(*turns_at(self._shares, positions))
+
+    def counts_at(self, position: int) -> Indices:
+        """The turns that each source has had before a position."""
+        counts, (rounds, rests) = (
+            np.zeros(self._sources, np.int64),
+            np.divmod(counts_at(self._shares, position), self._sizes),
+        )
+        teams = np.repeat(np.arange(len(rounds)), self._sizes)
+        places = np.arange(len(teams)) - self._firsts[teams]
+        sources, _ = self._in_teams(teams, rounds[teams] * self._sizes[teams] + places)
+        counts[sources] = rounds[teams] + (places < rests[teams])
+        return counts
+
+    def lasts(self, turns: int, epochs: int) -> Indices:
+        """How often each source has had the last of an epoch's ``turns``."""
+        known = self._lasts.get(turns, np.empty(0, np.int64))
+        new, _ = self.turns_at(np.arange(len(known) + 1, epochs + 1, dtype=np.int64) * turns - 1)
+        known = self._lasts[turns] = np.concatenate([known, new])
+        return np.bincount(known[:epochs], minlength=self._sources)
+
+    def _in_teams(self, teams: Indices, turns: Indices) -> tuple[Indices, Indices]:
+        rounds, places = np.divmod(turns, sizes := self._sizes[teams])
+        if (many := sizes > _FEW).any():
+            places[many] = _shuffled(places[many], sizes[many], _keys(0, teams[many], rounds[many]))
+        return self._members[self._firsts[teams] + places], rounds
+
+
+_teams_of = lru_cache(maxsize=8)(_Teams)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The settings of a mix, and how far its sources had come when those began to hold. No seed has a part in it."""
+
+    sizes: tuple[int, ...]  # of the sources, which follow one another in the dataset
     shares: Shares  # 0 for one that is left out
-
-    @cached_property
-    def _teams(self) -> tuple[Shares, Indices, Indices, Indices]:
-        """Their shares, their members one team after another, where each team begins among those, and its size."""
-        shares = np.array(self.shares, np.int64)
-        members = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
-        negated, firsts, counts = np.unique(-shares[members], return_index=True, return_counts=True)
-        return tuple((-negated * counts).tolist()), members, firsts, counts
-
-    def turns_at(self, positions: Indices, key: int) -> tuple[Indices, Indices]:
-        shares, members, firsts, counts = self._teams
-        teams, turns = turns_at(shares, positions)
-        rounds, places = np.divmod(turns, counts[teams])
-        if (many := counts[teams] > _FEW).any():
-            places[many] = _shuffled(places[many], counts[teams[many]], _keys(key, teams[many], rounds[many]))
-        return members[firsts[teams] + places], rounds
-
-
-@dataclass(frozen=True, eq=False)
-class Mixed(Order):
-    """One epoch of an endless order. Each epoch begins with a whole group."""
-
-    sources: Sources
-    length: int
+    length: int  # of an epoch, which begins with a whole group
     group_size: int
-    key: int
-    epoch: int
+    since: int = 0  # an epoch
+    given: tuple[int, ...] = ()  # each source's samples before that
 
     @property
-    def _groups(self) -> int:
+    def groups(self) -> int:
         return -(-self.length // self.group_size)
 
     @cached_property
-    def _unused(self) -> Indices:
-        """For each source, what the ends of earlier epochs have cut off its groups. It gives those samples next."""
-        cut = -self.length % self.group_size
-        ends = np.arange(1, self.epoch + 1 if cut else 0, dtype=np.int64) * self._groups - 1
-        last, _ = self.sources.turns_at(ends, mix(self.key, "turns"))
-        return cut * np.bincount(last, minlength=len(self.sources.sizes))
+    def starts(self) -> Indices:
+        return np.cumsum([0, *self.sizes], dtype=np.int64)[:-1]
+
+    def after(self, earlier: "Mix | None", epoch: int) -> "Mix":
+        """In the place of ``earlier`` from ``epoch`` on. A source with the same number and size goes on."""
+        if earlier is None or epoch < earlier.since:
+            return replace(self, since=0, given=())
+        if replace(self, since=earlier.since, given=earlier.given) == earlier:
+            return earlier
+        epochs = epoch - earlier.since
+        taken = _teams_of(earlier.shares).counts_at(epochs * earlier.groups) * earlier.group_size
+        counts = dict(zip(enumerate(earlier.sizes), (taken + earlier.offsets(epochs)).tolist(), strict=True))
+        return replace(self, since=epoch, given=tuple(counts.get(each, 0) for each in enumerate(self.sizes)))
+
+    def offsets(self, epochs: int) -> Indices:
+        """What each source has given beside its whole groups. What an epoch's end cuts off a group comes next."""
+        cut, given = -self.length % self.group_size, np.array(self.given or [0] * len(self.sizes), np.int64)
+        return given - cut * _teams_of(self.shares).lasts(self.groups, epochs) if cut else given
+
+
+class Mixed(Order):
+    """One epoch of an endless order."""
+
+    def __init__(self, mix: Mix, key: int, epoch: int) -> None:
+        self._mix = mix if epoch >= mix.since else mix.after(None, epoch)
+        self.length, self._key, self._epochs = mix.length, key, epoch - self._mix.since
+
+    @cached_property
+    def _parts(self) -> tuple[_Teams, Indices, Indices]:
+        return _teams_of(self._mix.shares), np.array(self._mix.sizes, np.int64), self._mix.offsets(self._epochs)
 
     def at(self, positions: Indices) -> Indices:
-        groups, places = np.divmod(positions, self.group_size)
-        sources, turns = self.sources.turns_at(groups + self.epoch * self._groups, mix(self.key, "turns"))
-        sizes = self.sources.sizes[sources]
-        laps, within = np.divmod(turns * self.group_size + places - self._unused[sources], sizes)
-        return self.sources.starts[sources] + _shuffled(within, sizes, _keys(self.key, sources, laps))
+        mix, (teams, sizes, offsets) = self._mix, self._parts
+        groups, places = np.divmod(positions, mix.group_size)
+        sources, turns = teams.turns_at(groups + self._epochs * mix.groups)
+        laps, within = np.divmod(turns * mix.group_size + places + offsets[sources], sizes[sources])
+        return mix.starts[sources] + _shuffled(within, sizes[sources], _keys(self._key, sources, laps))
 
 
 def _keys(key: int, owners: Indices, laps: Indices) -> NDArray[np.uint64]:

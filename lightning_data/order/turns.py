@@ -10,8 +10,10 @@ from fractions import Fraction
 from functools import lru_cache
 from heapq import heapify, heappop, heappush
 from itertools import compress, islice
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_data.order.computed import Indices
 
@@ -66,19 +68,35 @@ def turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
     A seek looks back over the gap between two turns of the rarest source. So very rare ones take their turns as one,
     and share those among themselves. That moves the others by half a turn, for which their windows leave room.
     """
-    period = sum(shares)
-    is_rare = np.array(shares, np.int64) < period // max(_RARE[0], _RARE[1] * len(shares))
-    if is_rare.all() or not is_rare.any():
+    if not (is_rare := _rare(shares)).any():
         return _turns_at(shares, positions)
-    rare = sum(compress(shares, is_rare))
-    before, after = (
-        ((2 * rare * at.astype(object) + period) // (2 * period)).astype(np.int64) for at in (positions, positions + 1)
-    )
+    before, after = (_rare_turns(shares, at.astype(object)).astype(np.int64) for at in (positions, positions + 1))
     sources, turns = np.empty_like(positions), np.empty_like(positions)
     for members, chosen, at in ((is_rare, after > before, before), (~is_rare, after == before, positions - before)):
         own, turns[chosen] = _turns_at(tuple(compress(shares, members)), at[chosen])
         sources[chosen] = np.flatnonzero(members)[own]
     return sources, turns
+
+
+def counts_at(shares: Shares, position: int) -> Indices:
+    """The turns that each source has had before a position."""
+    is_rare, counts = _rare(shares), np.zeros(len(shares), np.int64)
+    rare = _rare_turns(shares, position)
+    for members, at in ((is_rare, rare), (~is_rare, position - rare)):
+        if own := tuple(compress(shares, members)):
+            laps, within = divmod(at, sum(own))
+            counts[members] = laps * np.array(own, np.int64) + _counts(own, within)
+    return counts
+
+
+def _rare(shares: Shares) -> NDArray[np.bool_]:
+    is_rare = np.array(shares, np.int64) < sum(shares) // max(_RARE[0], _RARE[1] * len(shares))
+    return is_rare & ~is_rare.all()
+
+
+def _rare_turns(shares: Shares, positions: Any) -> Any:
+    period = sum(shares)
+    return (2 * sum(compress(shares, _rare(shares))) * positions + period) // (2 * period)
 
 
 def _turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
@@ -95,11 +113,17 @@ def _turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
 
 @lru_cache(maxsize=8)
 def _block(shares: Shares, start: int, size: int) -> Indices:
+    return np.array(list(islice(take_turns(shares, _counts(shares, start)), size)), np.int64)
+
+
+def _counts(shares: Shares, position: int) -> list[int]:
     """Any counts near the shares lead to the true sequence, once every source has had a turn since."""
     period = sum(shares)
-    first = max(start - period // min(shares) - 3, 0)
+    first = max(position - period // min(shares) - 3, 0)
     counts = [first * share // period for share in shares]
     partway = (source for source, share in enumerate(shares) if first * share % period)
     for source in islice(partway, first - sum(counts)):
         counts[source] += 1
-    return np.array(list(islice(take_turns(shares, counts), start - first, start - first + size)), np.int64)
+    for source, before in islice(take_turns(shares, counts), position - first):
+        counts[source] = before + 1
+    return counts

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,14 +25,20 @@ class Outcome(NamedTuple):
     stopped: bool  # by SIGTERM
 
 
+@dataclass
+class Launch:
+    path: Path  # where local rank 0 leaves its results
+    terminated: bool = False  # this process has got a SIGTERM that would have ended it
+
+
 class _Forwarding:
     """The launching process's handler of SIGTERM: it passes the signal on, and waits for the ranks' checkpoint."""
 
-    def __init__(self, launcher: Any) -> None:
-        self._launcher, self._previous, self._received = launcher, signal.getsignal(signal.SIGTERM), False
+    def __init__(self, launcher: Any, launch: Launch) -> None:
+        self._launcher, self._previous, self._launch = launcher, signal.getsignal(signal.SIGTERM), launch
 
     def __call__(self, signum: int, frame: Any) -> None:
-        self._received = True
+        self._launch.terminated = self._previous is signal.SIG_DFL
         self._launcher.kill(signum)
         if callable(self._previous):
             self._previous(signum, frame)
@@ -40,7 +47,7 @@ class _Forwarding:
 
     def _end_by_default(self) -> None:
         self.remove()
-        if self._received and not callable(self._previous):
+        if self._launch.terminated:
             signal.raise_signal(signal.SIGTERM)
 
     def remove(self) -> None:
@@ -114,14 +121,14 @@ class _AtHome:
         return tuple, ()
 
 
-def _launch(launcher: Any, function: Any, *args: Any, trainer: Any, **kwargs: Any) -> Any:
+def _launch(launcher: Any, launch: Launch, function: Any, *args: Any, trainer: Any, **kwargs: Any) -> Any:
     del launcher.launch
     sender = copy.copy(launcher)
     # The launcher pickles this method and its arguments with plain pickle.
     sender._wrapping_function = _Parcel(launcher._wrapping_function, trainer, function, args, kwargs)
     sender.procs = []
     try:
-        with _Forwarding(sender).installed():
+        with _Forwarding(sender, launch).installed():
             return sender.launch(None, trainer=_AtHome(trainer))
     finally:
         del sender._wrapping_function
@@ -129,19 +136,16 @@ def _launch(launcher: Any, function: Any, *args: Any, trainer: Any, **kwargs: An
 
 
 @contextmanager
-def launching(trainer: Any) -> Iterator[Path]:
-    """Yields the path where local rank 0 leaves its results.
-
-    The launcher's own queue is read only after the ranks have ended, so a large result would hang it.
-    """
+def launching(trainer: Any) -> Iterator[Launch]:
+    """Results come back in a file: the launcher's queue is read only after the ranks end, so a large one hangs it."""
     launcher = trainer.strategy.launcher
-    path = Path(tempfile.gettempdir(), f"lightning_data-{secrets.token_hex(16)}")
-    launcher.launch = partial(_launch, launcher)
+    launch = Launch(Path(tempfile.gettempdir(), f"lightning_data-{secrets.token_hex(16)}"))
+    launcher.launch = partial(_launch, launcher, launch)
     try:
-        yield path
+        yield launch
     finally:
         vars(launcher).pop("launch", None)
-        path.unlink(missing_ok=True)
+        launch.path.unlink(missing_ok=True)
 
 
 def leave_results(path: Path, results: Outcome) -> None:

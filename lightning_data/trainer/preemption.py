@@ -115,7 +115,7 @@ def changes_weights(adapter: Adapter, hooks: Callable[[], None]) -> bool:
 
 
 def keeping_earlier_checkpoints(trainer: Any) -> AbstractContextManager[None]:
-    """For a resume. ``on_exception`` would put untrained weights in the place of the checkpoint that it resumes from."""
+    """For a resume. ``on_exception`` would put untrained weights in the place of its checkpoint."""
 
     def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if trainer.interrupted and not trainer._has_looped:

@@ -36,7 +36,8 @@ def ending_on_second_sigterm(rank: int) -> Iterator[None]:
             yield
             return
         _listening.append(writer)
-        thread = threading.Thread(target=_watch, args=(reader, rank), name="lightning_data signals", daemon=True)
+        watched = reader, rank, signal.getsignal(signal.SIGTERM)
+        thread = threading.Thread(target=_watch, args=watched, name="lightning_data signals", daemon=True)
         thread.start()
         try:
             yield
@@ -47,11 +48,11 @@ def ending_on_second_sigterm(rank: int) -> Iterator[None]:
             thread.join()
 
 
-def _watch(reader: socket.socket, rank: int) -> None:
+def _watch(reader: socket.socket, rank: int, handler: object) -> None:
     first = None
     reader.settimeout(None)
     while numbers := reader.recv(64):
-        if signal.SIGTERM in numbers:
+        if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is handler:  # or the user has taken over
             first = first or time.monotonic()
             if time.monotonic() - first >= _GAP:
                 print(f"Rank {rank} got SIGTERM again, and ends without a checkpoint.", file=sys.stderr, flush=True)

@@ -103,18 +103,19 @@ class TrainerMixin(TrainerBase):
                 move_on()
 
     def _launch_call(self, name: str, call: Callable[[], Any]) -> Any:
-        with launching(self) as path:
-            self._outcome_path, self._launching_fit = path, self._launching_fit or name == "fit"
+        with launching(self) as launch:
+            self._outcome_path, self._launching_fit = launch.path, self._launching_fit or name == "fit"
             try:
                 results = call()
             finally:
                 self._outcome_path = None
-            if not path.exists():  # the Tuner ended the run
+            if not launch.path.exists():  # the Tuner ended the run
                 return results
-            outcome = read_results(path)
+            outcome = read_results(launch.path)
         self._launching_fit, self._has_looped = False, True
         self.data_connector._record(outcome.rows)
-        if outcome.stopped:  # not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint
+        # Not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint.
+        if outcome.stopped or launch.terminated:
             self._signal_connector.received_sigterm = True
             raise self._lightning_names.SIGTERMException
         return results if outcome.predictions is None else outcome.predictions

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import sys
 import warnings
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -87,6 +88,10 @@ class RankLoaderIter(LoaderIterator):
         """Readies the requests for new workers. Returns the batch that may have caused the death, also in words."""
         raise NotImplementedError
 
+    def _progress(self) -> object:
+        """Whenever this changes, the loader's ``timeout`` starts again."""
+        return None
+
     def _inherited_files(self) -> Offsets:
         return read_only_files()
 
@@ -144,7 +149,9 @@ class RankLoaderIter(LoaderIterator):
                 **(self._worker_arguments(self._worker) if loader.num_workers else {}),
             )
             with nullcontext() if loader.num_workers else drawing_on_cpu():
-                self._inner = Pool(self._view) if loader.num_workers else iter(self._view)
+                self._inner = (
+                    Pool(self._view, weakref.WeakMethod(self._progress)) if loader.num_workers else iter(self._view)
+                )
             self._worker.close_channels()
             if loader.num_workers:
                 self._inner.begin(self._view, first=True)

@@ -105,6 +105,16 @@ def test_sigterm_to_the_launcher_reaches_its_ranks(strategy):
     assert_resumes(indexable)
 
 
+class SignalsLate(Recorder):
+    def on_train_end(self):
+        os.kill(os.getppid(), signal.SIGTERM)
+
+
+def test_a_launcher_that_is_signalled_after_the_last_step_does_not_go_on():
+    with pytest.raises(SIGTERMException):
+        trainer().fit(SignalsLate(), DataLoader(Ids(4)))
+
+
 @pytest.mark.skipif(pl.__version__ < "2.5.3", reason="`save_on_exception` came with Lightning 2.5.3")
 def test_model_checkpoint_saves_on_sigterm_in_ranks_that_a_scheduler_started():
     def rank():
@@ -252,6 +262,20 @@ def test_a_second_sigterm_ends_a_rank_that_is_stuck_in_a_collective(monkeypatch)
     assert ranks[0].is_alive()
     ranks[0].terminate()
     assert wait_for(ranks[:1]) == [128 + signal.SIGTERM]
+
+
+class TakesOver(Recorder):
+    def on_train_start(self):
+        signal.signal(signal.SIGTERM, lambda *_: note("handler"))
+        for _ in range(2):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.3)
+
+
+def test_but_not_one_whose_user_has_replaced_the_handler(monkeypatch):
+    monkeypatch.setattr(second_signal, "_GAP", 0.1)
+    assert wait_for(start_ranks(lambda: trainer(2, "ddp").fit(TakesOver(), DataLoader(Ids(8))))) == [0, 0]
+    assert len(notes("handler")) == 4
 
 
 class Fails(Signalled):

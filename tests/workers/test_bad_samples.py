@@ -1,3 +1,4 @@
+import mmap
 import os
 import signal
 import time
@@ -9,8 +10,8 @@ import torch
 import torchmetrics
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, SubsetRandomSampler, default_collate
 
-from lightning_data import LengthBatchSampler
-from tests.conformance import assert_resumes_anywhere
+from lightning_data import CombinedLoader, LengthBatchSampler
+from tests.conformance import Joins, assert_resumes_anywhere
 from tests.kit import (
     Augmented,
     Ids,
@@ -50,6 +51,11 @@ class TakesLists(Corrupt):
         return torch.tensor([Corrupt.__getitem__(self, i) for i in indices])
 
 
+class TakesArrays(Corrupt):
+    def __getitem__(self, indices):
+        return torch.tensor([Corrupt.__getitem__(self, i) for i in indices.tolist()])
+
+
 class CorruptAugmented(Augmented):
     def __getitem__(self, i):
         return super().__getitem__(i) + 0 * Corrupt(bad=[1, 2, 5])[i]
@@ -67,6 +73,8 @@ LOADERS = {
     "__getitems__": lambda: DataLoader(InOneCall(), 2),
     "batch sampler": lambda: DataLoader(Corrupt(), batch_sampler=np.arange(24).reshape(-1, 2).tolist()),
     "lists": lambda: DataLoader(TakesLists(), None, sampler=BatchSampler(SequentialSampler(range(24)), 2, False)),
+    "arrays": lambda: DataLoader(TakesArrays(), None, sampler=list(np.arange(24).reshape(-1, 2))),
+    "tensors": lambda: DataLoader(TakesArrays(), None, sampler=torch.arange(24).split(2)),
     "subclass": lambda: Subclass(Corrupt(), 2),
 }
 
@@ -197,6 +205,39 @@ def test_one_death_makes_no_sample_bad_and_changes_no_batch(kind):
     assert seen("killed") == seen("plain") and len(warned("New workers are fetching")) == 1
 
 
+class Slow(Ids):
+    def __getitem__(self, i):
+        time.sleep({4: 0.4, 5: 0.4, 6: 0.4, 7: 0.4, 9: 60}.get(i, 0))
+        return i
+
+
+def test_of_a_batch_that_times_out_only_a_sample_that_stalls_is_bad():
+    (run := tolerant(1)).test(Recorder(), DataLoader(Slow(12), 4, num_workers=1, timeout=1.2), verbose=False)
+    assert_told_once(run, [9])
+    assert seen() == [i for i in range(12) if i != 9]
+
+
+class FailsNowAndThen(InOneCall):
+    calls = 0
+
+    def __getitem__(self, i):
+        self.calls += 1
+        if self.calls in (2, 8):  # in the batch, and again once its samples have been loaded one by one
+            raise OSError("try again")
+        return i
+
+
+def test_a_batch_whose_samples_all_load_by_themselves_is_good():
+    (run := tolerant(1)).fit(Recorder(), DataLoader(FailsNowAndThen(8), 4))
+    assert seen() == list(range(8)) and run.data_report()[0]["bad_samples"] == []
+
+
+@pytest.mark.parametrize(("other", "warnings"), [(24, 1), (30, 0)])
+def test_loaders_that_may_go_row_by_row_are_told_that_they_no_longer_do(other, warnings):
+    tolerant(1).fit(Joins(), CombinedLoader([LOADERS["plain"](), DataLoader(Ids(other), 2)]))
+    assert len(warned("StackDataset")) == warnings
+
+
 def test_one_too_many_over_all_ranks_ends_the_run_on_all():
     unsupervised(2, DataLoader(Corrupt(400, [2, 4, 7, 9]), 2), options={"max_bad_samples": 3})
     assert sorted(each["rank"] for each in notes("errors")) == [0, 1]
@@ -215,6 +256,13 @@ def test_bugs_a_lack_of_memory_and_interrupts_are_never_skipped(error):
     with pytest.raises(error) as caught:
         tolerant(1).fit(Recorder(), DataLoader(InOneCall(error=error), 2))
     assert "max_bad_samples" not in str(getattr(caught.value, "__notes__", ""))
+
+
+@pytest.mark.parametrize("allocate", [lambda _: torch.empty(2**50), lambda _: mmap.mmap(-1, 2**60)])
+def test_nor_is_a_lack_of_memory_under_another_name(allocate):
+    with pytest.raises((RuntimeError, OSError), match="allocate memory") as caught:
+        tolerant(1).fit(Recorder(), DataLoader(Corrupt(error=allocate), 2))
+    assert "max_bad_samples" not in str(caught.value)
 
 
 def test_without_the_option_the_error_names_it():

@@ -103,7 +103,7 @@ class IndexedIterator(OrderIterator):
         self, loader: "IndexedLoader", position: Position, ranks: Ranks, foresee: bool, tail: Tail | None = None
     ) -> None:
         super().__init__(loader, position, tail)
-        order, length, steps = loader.order, loader.length(), loader.order.steps()
+        order, steps, length = loader.order, loader.order.steps(), loader.length()  # the first seeds our samplers
         # Where torch would not read ahead, a sampler may react to the last step, or prepare its dataset for the next.
         self._lazy = not (foresee or order.dealt or order.is_computed or loader.loader.num_workers or steps is None)
         self._most = length if length is not None and steps is not None and length < steps else None

@@ -24,6 +24,7 @@ from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.parts import epoch_listeners_in, generators_in, has_own_iter, length_of, samplers_in
 from lightning_data.order.keys import mix
 from lightning_data.order.layout import Tail
+from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.bad_samples.mending import Refill
@@ -108,6 +109,11 @@ class IndexedLoader(PreparedLoader):
         if self.predictable and position.entries is not None:
             return IndexedIterator(self, position, ranks, foresee)
         return SubclassIterator(self, position, ranks)
+
+    def mix_from(self, earlier: Mix | None, epoch: int) -> None:
+        """Lets each source go on where an earlier loader's mix has left it, whatever the weights are now."""
+        if self.mix_sampler is not None and self.context.stage == "train":
+            self.context.mixes[self.context.salt] = self.mix_sampler._go_on_from(earlier, epoch)
 
     def sources_of(self, batch: Batch) -> Any:
         return (

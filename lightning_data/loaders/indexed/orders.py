@@ -16,6 +16,11 @@ class ComputedSampler(Sampler[int], ABC):
 
     in_runs = False  # in training, each rank takes a batch of neighbouring indices rather than every n-th
 
+    @property
+    def in_groups(self) -> bool:
+        """Whether neighbours belong together, so that evaluation keeps the batches of one device too."""
+        return False
+
     @abstractmethod
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
         """The indices of one pass. ``cycle`` counts the passes before it in the epoch."""
@@ -28,7 +33,8 @@ def order_key(seed: int, epoch: int, cycle: int) -> int:
 def computed_order(sampler: Any, seed: int = 0, epoch: int = 0, cycle: int = 0) -> Order | None:
     """None for a sampler that must be run."""
     if isinstance(sampler, ComputedSampler):
-        return sampler.order(seed, epoch, cycle)
+        first = next(kind for kind in type(sampler).__mro__ if vars(kind).keys() & {"order", "__iter__", "__len__"})
+        return sampler.order(seed, epoch, cycle) if "order" in vars(first) else None  # a subclass yields its own
     iterate, measure = getattr(type(sampler), "__iter__", None), getattr(type(sampler), "__len__", None)
     if iterate is SequentialSampler.__iter__ and measure is SequentialSampler.__len__:
         return Computed(len(sampler), len(sampler))

@@ -25,7 +25,7 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import follows_epochs, samplers_in
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import mix
-from lightning_data.order.layout import BatchPlan, Layout, Tail
+from lightning_data.order.layout import BatchPlan, Layout, Tail, is_batch
 from lightning_data.order.tails import opening_size
 from lightning_data.workers.bad_samples.mending import plain_index
 
@@ -68,9 +68,10 @@ class RankOrder:
             return Layout(batching=False, divisible=self.source.slot == "batch_sampler")
         # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
         gathers = context.stage == "predict" and context.options.gather_predictions
-        blocks = not context.pad and (gathers or batcher.drop_last)
+        in_groups = isinstance(self.sampler, ComputedSampler) and self.sampler.in_groups
+        blocks = not context.pad and (gathers or batcher.drop_last or in_groups)
         laid_out = self.sampler.in_runs if isinstance(self.sampler, ComputedSampler) else not is_torchs(self.sampler)
-        grouped = context.stage == "train" and laid_out
+        grouped = in_groups or (context.stage == "train" and laid_out)
         return Layout(width=batcher.batch_size, drop_last=batcher.drop_last, blocks=blocks, grouped=grouped)
 
     def deal_to(self, rank: int, replicas: int) -> None:
@@ -115,6 +116,7 @@ class RankOrder:
         if seeds != self.seeds:
             self._first_run = None
         self.seeds = seeds
+        self._seed_ours(self.sampler, 0)
         self.layout = replace(self._whole_layout(), rank=self.layout.rank, replicas=self.layout.replicas)
 
     def start_epoch(self, epoch: int) -> None:
@@ -141,7 +143,14 @@ class RankOrder:
     def _tell(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
         if listeners := list(filter(follows_epochs, samplers)):
             with run.isolated():
-                self._context.epoch_calls.tell(listeners, epoch)
+                ours = [each for each in listeners if isinstance(each, SeededSampler) and self._evaluates]
+                self._context.epoch_calls.tell(ours, 0)
+                self._context.epoch_calls.tell([each for each in listeners if all(each is not o for o in ours)], epoch)
+
+    @property
+    def _evaluates(self) -> bool:
+        """Our samplers then give the same samples each time, so that validations compare like with like."""
+        return self._context.stage != "train"
 
     def _new_run(self, sampler: Any, cycle: int, epoch: int | None = None) -> SamplerRun:
         when = (0, 0) if self._fixed else (self.epoch if epoch is None else epoch, cycle)
@@ -151,7 +160,7 @@ class RankOrder:
     def _seed_ours(self, sampler: Any, cycle: int) -> None:
         for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
             if isinstance(part, SeededSampler):
-                part._follow(mix(self.seeds.lasting, number, cycle))
+                part._follow(mix(self.seeds.lasting, number, cycle), mix(str(self.seeds.states), cycle))
 
     def prefix(self) -> int:
         """A digest of how the order begins, taken from a copy of the sampler."""
@@ -206,7 +215,7 @@ class RankOrder:
     def _with_spares(self, run: SamplerRun) -> tuple[list[Any], Iterator[Any]]:
         entries = run.entries(self.layout.span)
         first = list(islice(entries, min(self.spares, _PREFIX_BATCHES) if self.layout.divisible else self.spares))
-        if first and (self.layout.divisible or isinstance(first[0], list)):
+        if first and (self.layout.divisible or is_batch(first[0])):
             return [plain_index(list(batch)) for batch in first[:_PREFIX_BATCHES]], chain(first, entries)
         return plain_index(first), chain(first, entries)
 
@@ -237,7 +246,7 @@ class RankOrder:
         seed, when = self.seeds.seed, (0 if self.seeds.drawn else epoch, cycle)
         if isinstance(self.sampler, SeededSampler):
             by_user = self._context.epoch_calls.of_user(self.sampler) is not None
-            seed, when = self.seeds.lasting, (self.sampler.epoch if by_user else epoch, cycle)
+            seed, when = self.seeds.lasting, (self.sampler.epoch if by_user else 0 if self._evaluates else epoch, cycle)
         order = computed_order(self.sampler, seed, *((0, 0) if self._fixed else when))
         assert order is not None
         spares = order.at(np.arange(min(self.spares, order.length), dtype=np.int64)).tolist() if self.spares else []

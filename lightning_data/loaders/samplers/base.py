@@ -17,6 +17,7 @@ T = TypeVar("T")
 class Draw(NamedTuple):
     seed: int
     epoch: int = 0
+    held: int | None = None  # in a run, a digest of the loader's generators as of the epoch's start
 
 
 class SeededSampler(Sampler[T], ABC):
@@ -33,8 +34,8 @@ class SeededSampler(Sampler[T], ABC):
         """The Trainer calls this. In a loop of your own, call it before each epoch, as for a `DistributedSampler`."""
         self._draw = self._draw._replace(epoch=whole_number(epoch, "epoch", "set_epoch", least=0))
 
-    def _follow(self, seed: int) -> None:
-        self._draw = self._draw._replace(seed=seed)
+    def _follow(self, seed: int, held: int) -> None:
+        self._draw = self._draw._replace(seed=seed, held=held)
 
     def _look_again(self) -> None:
         """Code of the user's has run, and may have changed a sampler that this one reads."""

@@ -1,7 +1,7 @@
 """`LengthBatchSampler`: batches of similar length within a budget of tokens."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized, ValuesView
 from itertools import islice
 from numbers import Real
 from reprlib import repr as brief
@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_data.loaders.indexed.orders import chunks_of, computed_order, order_key
 from lightning_data.loaders.indexed.sampler_run import SamplerRun
-from lightning_data.loaders.samplers.base import Draw, SeededSampler, whole_number
+from lightning_data.loaders.samplers.base import SeededSampler, whole_number
 from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.copies import trial_copy
 from lightning_data.objects.fingerprint import fingerprint
@@ -63,7 +63,7 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         self._buckets = Buckets.of(values, float(max_tokens), most, bool(padded))
         self._too_long = np.flatnonzero(self._buckets.of_sample == 0)
         self._their_lengths = values[self._too_long]
-        self._counted: tuple[Draw, int] | None = None
+        self._counted: tuple[object, int] | None = None
         if sampler is None:
             self._refuse_long(self._too_long)
         elif isinstance(sampler, MixSampler):
@@ -83,16 +83,26 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         """A copy of the sampler is run for it, under the random state that the epoch will have."""
         if self.sampler is not None and length_of(self.sampler) is None:
             raise TypeError(f"This `{_NAME}` has no length, since its `{type(self.sampler).__name__}` has none.")
-        draw = Draw(0) if self.sampler is None else self._draw
+        draw = self._all_it_follows()
         if self._counted is None or self._counted[0] != draw:
             pools = [None] if self.sampler is None else self._pools(trial_copy(self.sampler, None))
             recipes = (each for drawn in pools for each in self._buckets.recipes(self._buckets.count(drawn)))
             self._counted = draw, sum(recipe.times for recipe in recipes)
         return self._counted[1]
 
+    def _all_it_follows(self) -> object:
+        if isinstance(self.sampler, MixSampler):
+            return self.sampler._draw, self.sampler._mix
+        return None if self.sampler is None else (self._draw, self._held(self.sampler)[1])
+
     def _look_again(self) -> None:
-        if self.sampler is not None and not isinstance(self.sampler, MixSampler):
+        if self.sampler is not None and type(self.sampler) is not MixSampler:
             self._counted = None
+
+    def _held(self, sampler: Any) -> tuple[list[Any], list[int]]:
+        """Its generators, and their seeds for this epoch."""
+        held, start = list(generators_in(sampler, skip=is_dataset).values()), self._draw.held
+        return held, [mix(digest(each) if start is None else start, at, self.epoch) for at, each in enumerate(held)]
 
     def _pools(self, sampler: Any) -> Iterator[Numbers]:
         """What the sampler draws, in parts that are as large as the dataset, since it may be endless."""
@@ -103,19 +113,20 @@ class LengthBatchSampler(SeededSampler[list[int]]):
             yield drawn
 
     def _chunks(self, sampler: Any) -> Iterator[Numbers]:
-        held = list(generators_in(sampler, skip=is_dataset).values())
+        held, seeds = self._held(sampler)
         if not held and (order := self._computed(sampler)) is not None:
             yield from chunks_of(order, CHUNK)
             return
-        borrowed = BorrowedGenerators(held, None, [mix(digest(each), self.epoch) for each in held])
-        entries = SamplerRun(sampler, order_key(*self._draw, 0), borrowed).entries(CHUNK)
+        key = order_key(self._draw.seed, self.epoch, 0)
+        entries = SamplerRun(sampler, key, BorrowedGenerators(held, None, seeds)).entries(CHUNK)
         while chunk := list(islice(entries, CHUNK)):
             yield np.asarray(chunk)
 
     def _computed(self, sampler: Any) -> Order | None:
+        seed, epoch, _ = (sampler if isinstance(sampler, MixSampler) else self)._draw
         if sampler is None:
-            return Computed(size := len(self._buckets.of_sample), size, order_key(*self._draw, 0))
-        return sampler._current_order() if isinstance(sampler, MixSampler) else computed_order(sampler, *self._draw)
+            return Computed(size := len(self._buckets.of_sample), size, order_key(seed, epoch, 0))
+        return computed_order(sampler, seed, epoch)
 
     def _checked(self, indices: Numbers) -> Numbers:
         size = len(self._buckets.of_sample)
@@ -155,7 +166,11 @@ class LengthBatchSampler(SeededSampler[list[int]]):
 
 
 def _as_array(lengths: Any) -> Numbers:
-    values = np.asarray(list(lengths) if isinstance(lengths, Iterator) else lengths)
+    if isinstance(lengths, Iterator | ValuesView):
+        lengths = list(lengths)
+    elif type(lengths).__module__.startswith("datasets."):  # a column is otherwise read row by row
+        lengths = lengths[:]
+    values = np.asarray(lengths)
     if values.ndim != 1 or values.dtype.kind not in "iuf" or not values.size:
         raise ValueError(f"`{_NAME}` takes one number for each sample as `lengths`, not {brief(lengths)}.")
     if not values.min() >= 0:

@@ -11,7 +11,7 @@ from lightning_data.loaders.samplers.base import SeededSampler, whole_number
 from lightning_data.loaders.weights import shares_of
 from lightning_data.order.computed import Indices, Order
 from lightning_data.order.keys import mix
-from lightning_data.order.mixed import Mixed, Sources
+from lightning_data.order.mixed import Mix, Mixed
 
 _LISTED = 16  # sources whose shares a checkpoint lists; of more it holds a digest
 
@@ -49,35 +49,42 @@ class MixSampler(SeededSampler[int], ComputedSampler):
                 f"`MixSampler` takes a `ConcatDataset`, not a `{type(dataset).__name__}`. Give it and the loader"
                 " `ConcatDataset([first, second, ...])`. To mix streams, use `lightning_data.mix`."
             )
-        ends = np.array(dataset.cumulative_sizes, np.int64)
-        sizes = np.diff(ends, prepend=0)
-        self._sources = Sources(ends - sizes, sizes, shares_of(weights, dict(enumerate(sizes.tolist())), "MixSampler"))
-        self._length = whole_number(len(dataset) if num_samples is None else num_samples, "num_samples", "MixSampler")
-        self._group_size = whole_number(group_size, "group_size", "MixSampler")
+        sizes = np.diff(np.array(dataset.cumulative_sizes, np.int64), prepend=0).tolist()
+        self._mix = Mix(
+            tuple(sizes),
+            shares_of(weights, dict(enumerate(sizes)), "MixSampler"),
+            whole_number(len(dataset) if num_samples is None else num_samples, "num_samples", "MixSampler"),
+            whole_number(group_size, "group_size", "MixSampler"),
+        )
+
+    @property
+    def in_groups(self) -> bool:
+        return self._mix.group_size > 1
 
     def __len__(self) -> int:
-        return self._length
+        return self._mix.length
 
     def __iter__(self) -> Iterator[int]:
-        return (index for chunk in chunks_of(self._current_order()) for index in chunk.tolist())
+        return (index for chunk in chunks_of(self.order(self._draw.seed, self.epoch, 0)) for index in chunk.tolist())
 
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
-        return Mixed(self._sources, self._length, self._group_size, mix(seed, "mix", cycle), epoch)
+        return Mixed(self._mix, mix(seed, "mix", cycle), epoch)
 
-    def _current_order(self) -> Order:
-        return self.order(*self._draw, 0)
+    def _go_on_from(self, earlier: Mix | None, epoch: int) -> Mix:
+        self._mix = self._mix.after(earlier, epoch)
+        return self._mix
 
     def _sources_of(self, indices: Any) -> Indices:
-        return self._sources.starts.searchsorted(indices, "right") - 1
+        return self._mix.starts.searchsorted(indices, "right") - 1
 
     def _check_dataset(self, dataset: Sized, name: str) -> None:
-        if (own := int(self._sources.sizes.sum())) != len(dataset):
+        if (own := sum(self._mix.sizes)) != len(dataset):
             raise ValueError(
                 f"The `MixSampler` of {name} is for a dataset of {own} samples, and there are {len(dataset)}. Build"
                 " both on the same `ConcatDataset`."
             )
 
     def _settings(self) -> dict[str, Any]:
-        lists = {"mix_weights": list(self._sources.shares), "source_lengths": self._sources.sizes.tolist()}
+        lists = {"mix_weights": list(self._mix.shares), "source_lengths": list(self._mix.sizes)}
         brief = {name: each if len(each) <= _LISTED else mix(*each) for name, each in lists.items()}
-        return {**brief, "group_size": self._group_size}
+        return {**brief, "group_size": self._mix.group_size}

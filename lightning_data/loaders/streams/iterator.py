@@ -83,7 +83,9 @@ class StreamIterator(BatchIterator):
                 goes_on = self._loader.continuous or (self._may_go_on and self._loader.held_iterators())
                 asked = reader.position.batches + reader.finished if goes_on else None
                 self._next_start = start.after_pass(asked, self._end(reader))
-                self._loader.context.stats.dropped += reader.dropped
+                stats = self._loader.context.stats
+                stats.dropped += reader.dropped
+                stats.dropped_exact &= not (reader.finished and stats.sources)  # a mix leaves its longer sources unread
                 reader.close()
                 if reader.after_pass is not None:
                     reader.after_pass()

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
+from lightning_data.order.layout import is_batch
 from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.workers.ahead import AheadLoaderIter
 from lightning_data.workers.bad_samples.ledger import Ledger
@@ -27,7 +31,14 @@ from lightning_data.workers.processes.worker import IDLE
 
 
 def _as_list(indices: Any, batched: bool) -> list[Any]:
-    return list(indices) if batched or isinstance(indices, list) else [indices]
+    return list(indices) if batched or is_batch(indices) else [indices]
+
+
+def _like(request: Any, indices: list[Any]) -> Any:
+    """In the type that the sampler gives the dataset."""
+    if isinstance(request, torch.Tensor):
+        return torch.as_tensor(plain_index(indices), dtype=request.dtype)
+    return np.array(indices, request.dtype) if isinstance(request, np.ndarray) else indices
 
 
 @dataclass(eq=False, kw_only=True)
@@ -49,13 +60,23 @@ class MendingFetcher(IndexFetcher):
 
     def _loads_many(self, indices: Any) -> bool:
         """Whether one call of the dataset gives all samples. Without a batch size, a list of indices asks for that."""
-        return self._has_getitems() if self.batched else isinstance(indices, list)
+        return self._has_getitems() if self.batched else is_batch(indices)
 
     def _load_together(self, request: FetchRequest, indices: list[Any], suspect: bool) -> Any:
-        load = self._samples if self.batched else self._sample
+        def load(some: list[Any]) -> Any:
+            return self._samples(some) if self.batched else self._sample(_like(request.indices, some))
+
+        def load_mended(good: list[Any]) -> Any:
+            try:
+                return load(good)
+            except Exception as error:  # storage fails now and then, and each sample has just been loaded by itself
+                if may_skip(error) and self.batched and all(type(each) is list for each in mending.samples):
+                    return [sample for each in mending.samples for sample in each]
+                raise
+
         if not suspect and not (self.rules.killers and any(key_of(each) in self.rules.killers for each in indices)):
             try:
-                samples = load(request.indices)
+                samples = (self._samples if self.batched else self._sample)(request.indices)
             except Exception as error:
                 if not may_skip(error):
                     raise
@@ -64,7 +85,7 @@ class MendingFetcher(IndexFetcher):
         mending = Mending(self.rules, lambda index: load([index]), self.worker, self.settings.spares)
         with SeededRng(request.seed):  # so that a batch that was only suspected gets the same draws
             mending.load(indices)
-        return self._result(mending, load)
+        return self._result(mending, load_mended)
 
     def _result(self, mending: Mending, samples: Callable[[list[Any]], Any]) -> Any:
         repair = mending.repair
@@ -88,6 +109,14 @@ class MendingLoaderIter(IndexedLoaderIter):
     def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
         self._rules = self._ledger.rules(self._parts.num_workers, self._suspects)
         return MendingFetcher(*parts, **self._fetching(), rules=self._rules)
+
+    def _progress(self) -> object:
+        """In a batch that has timed out once, each sample gets the whole time, so that only a stalled one is blamed."""
+        assert self._worker is not None
+        out, fetching = self._requests.out, list(self._worker.fetching)
+        if out and out[0].number in self._suspects and out[0].number in fetching:
+            return self._rules.loading[fetching.index(out[0].number)]
+        return None
 
     def _deliver(self, request: FetchRequest, result: Any) -> Delivery | None:
         killed = isinstance(result, Mended) and not self._ledger.killers.keys().isdisjoint(result.repair.bad)

@@ -1,5 +1,6 @@
 """Loads a batch around its bad samples. The result depends on the request and the pass alone, not on the worker."""
 
+import errno
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,9 @@ _NEVER_SKIPPED = (NameError, ImportError, SyntaxError, MemoryError, torch.cuda.O
 
 
 def may_skip(error: Exception) -> bool:
-    return not isinstance(error, _NEVER_SKIPPED)
+    # torch has no type for a lack of memory on the CPU.
+    no_memory = getattr(error, "errno", None) == errno.ENOMEM or "DefaultCPUAllocator" in str(error)
+    return not (no_memory or isinstance(error, _NEVER_SKIPPED))
 
 
 def plain_index(index: Any) -> Any:

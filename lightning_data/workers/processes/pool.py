@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import cycle
 from typing import Any
@@ -61,9 +62,10 @@ def _ending(code: int | None) -> str:
 class Pool(_MultiProcessingDataLoaderIter):
     """It hands out no request before `begin`."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], progress: "weakref.WeakMethod[Callable[[], object]]") -> None:
         self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
         self._pid, self._stopping = os.getpid(), list[threading.Thread]()
+        self._progress = progress  # of its owner, which a cycle would keep alive with the workers
         self.abandoned = False  # its pinning thread may still read a message
         with _starting, drawing_on_cpu(), killed_when_terminated():
             super().__init__(loader)
@@ -108,9 +110,12 @@ class Pool(_MultiProcessingDataLoaderIter):
         }
 
     def _try_get_data(self, timeout: float = _LOOK_EVERY) -> Any:
-        deadline = time.monotonic() + timeout  # the loader's own, if it has one
-        while not (result := self._look(min(timeout, _LOOK_EVERY)))[0] and time.monotonic() < deadline:
-            pass
+        deadline, progress = time.monotonic() + timeout, None  # the loader's own, if it has one
+        while not (result := self._look(min(timeout, _LOOK_EVERY)))[0]:
+            if self._timeout and (look := self._progress()) is not None and progress != (progress := look()):
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                break
         if not result[0] and self._timeout:
             raise WorkerTimeoutError(self._task_info.get(self._rcvd_idx, (0,))[0], self._timeout)
         return result

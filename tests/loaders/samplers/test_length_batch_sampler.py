@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, RandomSampler, SubsetRan
 
 from lightning_data import LengthBatchSampler, MixSampler
 from tests.conformance import assert_resumes_anywhere
-from tests.kit import Ids, Recorder, assert_once, batches, notes, save_every, seen, trainer, warned
+from tests.kit import Ids, Recorder, Validating, assert_once, batches, notes, save_every, seen, trainer, warned
 from tests.sources import HoldsGenerator, InPlace, Lazy
 
 
@@ -179,3 +179,44 @@ def test_a_long_sample_that_is_never_drawn_does_no_harm():
 def test_lengths_of_another_dataset_are_refused():
     with pytest.raises(ValueError, match="has 24 lengths, and the dataset has 30 samples"):
         trainer(1).fit(Recorder(), DataLoader(Ids(30), batch_sampler=by_length().batch_sampler))
+
+
+def weighted_by_generator():
+    sampler = WeightedRandomSampler(torch.ones(200), 100, generator=torch.Generator().manual_seed(1))
+    return DataLoader(Ids(200), batch_sampler=LengthBatchSampler(log_normal(200), max_tokens=2048, sampler=sampler))
+
+
+def test_each_epoch_of_a_sampler_with_a_generator_is_whole_and_resumes_without_a_warning():
+    trainer(1, max_epochs=8, callbacks=[save_every(5)]).fit(Recorder("whole"), weighted_by_generator())
+    assert [len(seen("whole", epoch=epoch)) for epoch in range(8)] == [100] * 8
+    assert sorted(seen("whole", epoch=0)) != sorted(seen("whole", epoch=1))
+    trainer(1, max_epochs=8).fit(Recorder("rest"), weighted_by_generator(), ckpt_path="ckpt/20.ckpt")
+    assert batches("rest") == batches("whole")[20:] and not warned("another order")
+
+
+class Plans(Recorder):
+    def configure_optimizers(self):
+        self.planned = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def over_a_mix():
+    mixed = MixSampler(dataset := ConcatDataset([range(300), range(300, 600)]), [1, 1], num_samples=200)
+    return DataLoader(dataset, batch_sampler=LengthBatchSampler(log_normal(600), max_tokens=2048, sampler=mixed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_estimate_over_a_mix_is_the_first_epochs_length(seed):
+    torch.manual_seed(seed)
+    trainer(1).fit(module := Plans(), over_a_mix())
+    assert module.planned == len(batches())
+
+
+def test_each_validation_has_the_same_batches():
+    trainer(1, max_epochs=2).fit(Validating(), over_a_mix(), over_a_mix())
+    assert batches(stage="val", epoch=0) == batches(stage="val", epoch=1) != []
+
+
+def test_as_a_loaders_sampler_it_is_refused():
+    with pytest.raises(TypeError, match="Pass it as `batch_sampler`"):
+        trainer(1).fit(Recorder(), DataLoader(Ids(2), sampler=LengthBatchSampler([1, 2], max_tokens=4)))

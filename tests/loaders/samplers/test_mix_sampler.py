@@ -4,6 +4,7 @@ from itertools import chain, islice
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -93,8 +94,73 @@ def test_each_rank_gets_the_mix_and_the_report_counts_the_sources(generator):
 
 
 def test_a_group_of_the_batch_size_gives_each_rank_batches_of_one_source():
-    trainer().fit(Recorder(), mixed(5, group_size=5))
+    trainer().fit(Validating(), mixed(5, group_size=5), mixed(5, group_size=5))
     assert {len({i // 1000 for i in batch}) for batch in batches()} == {1}
+    assert len(seen(stage="val")) == 40
+
+
+CHANGES = [([7, 2, 1], 40, 1), ([1, 1, 1], 13, 4), ([1, 1, 1], 13, 4), ([2**0.5, 0, 1], 31, 1), ([1, 5, 1], 50, 3)]
+
+
+class Reweighs(Recorder):
+    def train_dataloader(self):
+        weights, length, group_size = CHANGES[self.current_epoch]
+        return DataLoader(SOURCES, 10, sampler=MixSampler(SOURCES, weights, num_samples=length, group_size=group_size))
+
+
+def test_sources_go_on_when_a_reload_changes_the_mix_and_so_after_a_resume():
+    settings = {"max_epochs": 5, "reload_dataloaders_every_n_epochs": 1}
+    by_epoch = pl.callbacks.ModelCheckpoint("ends", "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
+    trainer(1, callbacks=[save_every(1), by_epoch], **settings).fit(Reweighs("whole"))
+    assert_walked_in_laps(whole := seen("whole"))
+    for number, path in enumerate(["ckpt/4", "ckpt/7", "ckpt/13", "ends/0", "ends/1", "ends/3"]):
+        trainer(1, **settings).fit(Reweighs(f"rest{number}"), ckpt_path=f"{path}.ckpt")
+        assert (rest := seen(f"rest{number}")) and rest == whole[-len(rest) :], path
+
+
+def test_sources_go_on_in_a_later_job_with_other_weights():
+    trainer(1, max_epochs=2, callbacks=[pl.callbacks.ModelCheckpoint("ends", "at")]).fit(Recorder(), mixed())
+    trainer(1, max_epochs=4).fit(Recorder(), mixed(weights=[1, 1, 3]), ckpt_path="ends/at.ckpt")
+    assert len(seen()) == 160
+    assert_walked_in_laps(seen())
+
+
+@pytest.mark.parametrize("weights", [[1] * 40 + [3] * 20, [1e-6, 2e-6, 1, 2**0.5], [0, 5, 3]], ids=str)
+def test_a_new_mix_knows_what_each_source_has_given(weights):
+    dataset = ConcatDataset([range(number * 1000, number * 1000 + 3) for number in range(len(weights))])
+    earlier = MixSampler(dataset, weights, num_samples=1001, group_size=3)
+    counts = Counter(i // 1000 for i in chain(*epochs(earlier, 7, dataset)))
+    given = MixSampler(dataset, weights)._go_on_from(earlier._mix, 7).given
+    assert list(given) == [counts[number] for number in range(len(weights))]
+
+
+def test_each_validation_has_the_same_samples():
+    trainer(1, max_epochs=2).fit(Validating(), mixed(), mixed())
+    assert seen(stage="val", epoch=0) == seen(stage="val", epoch=1)
+    assert seen(stage="train", epoch=0) != seen(stage="train", epoch=1)
+
+
+def test_a_subclass_yields_what_it_likes():
+    class Even(MixSampler):
+        def __iter__(self):
+            return islice((index for index in super().__iter__() if SOURCES[index] % 2 == 0), len(self))
+
+        def __len__(self):
+            return 8
+
+    trainer().fit(Recorder(), DataLoader(SOURCES, 2, sampler=Even(SOURCES, WEIGHTS)))
+    assert [i % 2 for i in seen()] == [0] * 8
+
+
+def test_weights_with_keys_go_by_those():
+    class Series(list):
+        def keys(self):
+            return [2, 0, 1]
+
+        def __getitem__(self, key):
+            return super().__getitem__(self.keys().index(key))
+
+    assert list(MixSampler(SOURCES, Series([0.1, 0.7, 0.2]))) == list(MixSampler(SOURCES, WEIGHTS))
 
 
 def test_it_follows_the_runs_seed_on_any_number_of_ranks():
@@ -141,6 +207,7 @@ def test_it_resumes_on_other_ranks_but_not_with_other_weights():
         (SOURCES, [0, 0, 0], {}, r"\[0, 0, 0\], which are all zero"),
         (SOURCES, [1, 2], {}, r"2 weights, \[1, 2\], for 3 sources"),
         (SOURCES, None, {}, "one number for each source"),
+        (SOURCES, {3, 1, 2}, {}, "one number for each source"),
         (ConcatDataset([range(3), []]), [1, 0.5], {}, "weight 0.5 for source 1, which is empty"),
         ([range(3), range(4)], [1, 1], {}, "takes a `ConcatDataset`, not a `list`"),
         (SOURCES, WEIGHTS, {"group_size": 0}, "at least 1 as `group_size`, not 0"),

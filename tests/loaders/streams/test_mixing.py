@@ -83,6 +83,12 @@ def test_each_member_is_split_in_its_own_way_and_every_rank_gets_the_mix(workers
     assert not warned("train_dataloader ")
 
 
+def test_a_source_smaller_than_a_batch_reaches_every_worker_and_the_report_shows_what_may_be_left():
+    (run := trainer(1)).fit(Recorder(), DataLoader(shard(mix([range(400), range(-8, 0)], [49, 1])), 32, num_workers=2))
+    assert_once(seen(), range(-8, 400))
+    assert not run.data_report()[0]["dropped_is_exact"] and not warned("of a `mix`")
+
+
 def test_the_report_counts_a_mix_that_a_packer_reads_or_that_has_no_loader():
     class Pairs(IterableDataset):
         def __init__(self, stream):
