@@ -4,11 +4,14 @@ It wraps the ``__init__`` of Lightning's Trainer, and changes nothing else of it
 gets a class of ours, and keeps that for life.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from importlib import import_module
 from typing import Any
+
+from lightning_utilities.core import rank_zero
 
 from lightning_data.options import DataOptions
 from lightning_data.trainer.joining import joined_class
@@ -56,9 +59,12 @@ class _Installation:
         self.__enter__()
 
     def __enter__(self) -> None:
+        log = rank_zero.log  # the package that is imported last takes over the other's messages, and so their level
         for package, stock in _stock_trainers():
             if stock not in _wrappers:
                 stock.__init__ = _wrappers[stock] = _adopting(stock.__init__, package)
+        if log.name != rank_zero.__name__:
+            rank_zero.log = log
         if self not in _in_force:
             _in_force.append(self)
 
@@ -84,6 +90,8 @@ def _stock_trainers() -> Iterator[tuple[str, Any]]:
 def _adopting(init: Callable[..., None], package: str) -> Callable[..., None]:
     @wraps(init)
     def adopting_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        if _in_force:
+            rank_zero.log = logging.getLogger(f"{package}.utilities.rank_zero")
         init(self, *args, **kwargs)
         if _in_force:
             ours = import_module(_OURS[package]).Trainer  # only now, as it refuses a version that we cannot work with

@@ -1,6 +1,7 @@
 """Gets a run into spawned ranks, and its report and predictions back out."""
 
 import copy
+import multiprocessing
 import os
 import pickle
 import secrets
@@ -146,6 +147,11 @@ def launching(trainer: Any) -> Iterator[Launch]:
     finally:
         vars(launcher).pop("launch", None)
         launch.path.unlink(missing_ok=True)
+
+
+def terminate_launcher() -> None:
+    if (launcher := multiprocessing.parent_process()) is not None and launcher.pid is not None:
+        os.kill(launcher.pid, signal.SIGTERM)
 
 
 def leave_results(path: Path, results: Outcome) -> None:

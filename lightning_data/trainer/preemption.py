@@ -6,6 +6,7 @@ Lightning's handlers communicate and save from wherever the signal finds each ra
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from subprocess import Popen
 from typing import Any
 
 from lightning_data.objects.fingerprint import checksums
@@ -78,7 +79,8 @@ class SignalsMixin(SignalsBase):
         super().register_signal_handlers()
         adapter, self._passed_on = adapter_of(self.trainer), False
         if adapter.running and len(adapter.trainer._preemptions) == 1:
-            adapter.run.scope.enter_context(ending_on_second_sigterm(self.trainer.global_rank))
+            started = [each for each in getattr(self.trainer.strategy.launcher, "procs", ()) if isinstance(each, Popen)]
+            adapter.run.scope.enter_context(ending_on_second_sigterm(self.trainer.global_rank, started))
 
     def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
         adapter, launcher = adapter_of(self.trainer), self.trainer.strategy.launcher

@@ -6,8 +6,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from subprocess import Popen
 
 _GAP = 5.0  # seconds; a scheduler and a launcher may each send the signal at about the same time
 _listening: list[socket.socket] = []
@@ -24,7 +25,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def ending_on_second_sigterm(rank: int) -> Iterator[None]:
+def ending_on_second_sigterm(rank: int, started: Sequence[Popen[bytes]]) -> Iterator[None]:
+    """The ranks that this one has ``started`` end with it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -36,7 +38,7 @@ def ending_on_second_sigterm(rank: int) -> Iterator[None]:
             yield
             return
         _listening.append(writer)
-        watched = reader, rank, signal.getsignal(signal.SIGTERM)
+        watched = reader, rank, started, signal.getsignal(signal.SIGTERM)
         thread = threading.Thread(target=_watch, args=watched, name="lightning_data signals", daemon=True)
         thread.start()
         try:
@@ -48,7 +50,7 @@ def ending_on_second_sigterm(rank: int) -> Iterator[None]:
             thread.join()
 
 
-def _watch(reader: socket.socket, rank: int, handler: object) -> None:
+def _watch(reader: socket.socket, rank: int, started: Sequence[Popen[bytes]], handler: object) -> None:
     first = None
     reader.settimeout(None)
     while numbers := reader.recv(64):
@@ -56,4 +58,6 @@ def _watch(reader: socket.socket, rank: int, handler: object) -> None:
             first = first or time.monotonic()
             if time.monotonic() - first >= _GAP:
                 print(f"Rank {rank} got SIGTERM again, and ends without a checkpoint.", file=sys.stderr, flush=True)
+                for process in started:
+                    process.kill()
                 os._exit(128 + signal.SIGTERM)

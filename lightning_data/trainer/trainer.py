@@ -19,7 +19,7 @@ from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.arguments import NOT_GIVEN, check_arguments
 from lightning_data.trainer.install import installed_options
 from lightning_data.trainer.joining import joined_class
-from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results
+from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results, terminate_launcher
 from lightning_data.trainer.loader_hooks import LoaderHooks
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
 from lightning_data.trainer.names import Lightning, TrainerBase
@@ -121,7 +121,7 @@ class TrainerMixin(TrainerBase):
         return results if outcome.predictions is None else outcome.predictions
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._outcome_path is None or self._data_adapter.running:
+        if self._data_adapter.running or not isinstance(self.strategy.launcher, self._lightning_names.Launcher):
             return self._run_here(*args, **kwargs)
         results, stopped = None, False
         try:
@@ -131,6 +131,10 @@ class TrainerMixin(TrainerBase):
                 raise
             self._lightning_names.interrupt(self, signalled)  # Lightning does this only in the launching process
             self._teardown()
+        if self._outcome_path is None:  # a subclass has called Lightning's `fit` by name, so nobody reads an outcome
+            if stopped and self.local_rank == 0:
+                terminate_launcher()
+            return results
         gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
         if self._report_rows is not None:
             leave_results(self._outcome_path, Outcome(self._report_rows, results if gathered else None, stopped))

@@ -17,6 +17,10 @@ class Paced(Noisy):
         time.sleep(0.01 * (self.tag == "pieces"))
         return super().record(stage, batch, **more)
 
+    def on_train_batch_end(self, *_):
+        if self.trainer.fit_loop.epoch_loop.batch_idx % 2:  # after an optimizer step, as an average of the weights
+            self.weight.data *= 0.9999
+
     def on_train_end(self):
         note("weights", tag=self.tag, values=self.weight.tolist())
 

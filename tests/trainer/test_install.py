@@ -2,14 +2,20 @@
 
 import copy
 import inspect
+import logging
+import multiprocessing
 import pickle
+import signal
 import sys
+import time
 from functools import wraps
 from pathlib import Path
 
 import lightning
 import pytest
 import pytorch_lightning as pl
+import torch
+from lightning_utilities.core import rank_zero
 from pytorch_lightning import Trainer as ImportedEarlier
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loops import _TrainingEpochLoop
@@ -17,7 +23,8 @@ from torch.utils.data import DataLoader
 
 import lightning_data.lightning
 from lightning_data import DataOptions, Trainer, install
-from tests.kit import QUIET, Ids, Recorder, assert_once, notes, python, seen, trainer
+from tests.kit import QUIET, Ids, Recorder, assert_once, notes, python, seen, trainer, wait_for
+from tests.trainer.test_preemption import Signalled, indexable
 from tests.trainer.test_trainer import Unified
 
 
@@ -157,6 +164,30 @@ def test_a_trainer_that_has_run_can_be_copied(clone):
     assert [[row["samples"] for row in each.data_report()] for each in (run, twin)] == [[4], [4, 3]]
 
 
+class CallsByName(pl.Trainer):
+    def fit(self, *args):
+        return pl.Trainer.fit(self, *args)
+
+
+def test_sigterm_saves_and_ends_a_launcher_whose_subclass_calls_fit_by_name():
+    def launcher():
+        with install():
+            run = trainer(kind=CallsByName, callbacks=[pl.callbacks.OnExceptionCheckpoint("stopped", "at")])
+        run.fit(Signalled("first", "train", 2), indexable()[0])
+        time.sleep(30)
+
+    (process := multiprocessing.get_context("fork").Process(target=launcher)).start()
+    assert wait_for([process]) == [-signal.SIGTERM]
+    assert torch.load("stopped/at.ckpt")["global_step"] >= 2
+
+
+def test_messages_follow_the_log_level_of_the_package_in_use(monkeypatch, caplog):
+    monkeypatch.setattr(rank_zero, "log", logging.getLogger("lightning.pytorch.utilities.rank_zero"))
+    with caplog.at_level(logging.ERROR, "pytorch_lightning"), install():
+        trainer(1, kind=pl.Trainer)
+        assert not rank_zero.log.isEnabledFor(logging.INFO)
+
+
 SCRIPT = """
 import sys
 import lightning_data
@@ -167,7 +198,6 @@ if __name__ == "__main__":  # which spawned ranks leave out
     lightning_data.install()
 
 import pytorch_lightning as pl
-from pytorch_lightning.loops import _TrainingEpochLoop
 from torch.utils.data import DataLoader
 from tests.kit import QUIET, Ids, Recorder, note
 

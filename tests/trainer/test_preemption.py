@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import SLURMEnvironment
+from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
@@ -254,14 +257,26 @@ class Stuck(Recorder):
 
 def test_a_second_sigterm_ends_a_rank_that_is_stuck_in_a_collective(monkeypatch):
     monkeypatch.setattr(second_signal, "_GAP", 0.5)
-    ranks = start_ranks(lambda: trainer(2, "ddp").fit(Stuck(), DataLoader(Ids(8))))
+
+    def rank():
+        run = trainer(2, "ddp")
+        if os.environ["LOCAL_RANK"] == "0":  # stands for a rank that it has started, and that is stuck too
+            deaf = partial(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+            run.strategy._launcher = _SubprocessScriptLauncher(run.strategy.cluster_environment, 2, 1)
+            run.strategy.launcher.procs = [child := subprocess.Popen(["sleep", "60"], preexec_fn=deaf)]
+            note("child", pid=child.pid)
+        run.fit(Stuck(), DataLoader(Ids(8)))
+
+    ranks = start_ranks(rank)
     while len(notes("stuck")) < 2:
         time.sleep(0.05)
     ranks[0].terminate()
     ranks[0].join(0.7)
     assert ranks[0].is_alive()
+    child = psutil.Process(notes("child")[0]["pid"])
     ranks[0].terminate()
     assert wait_for(ranks[:1]) == [128 + signal.SIGTERM]
+    assert psutil.wait_procs([child], 5)[0] or child.status() == psutil.STATUS_ZOMBIE
 
 
 class TakesOver(Recorder):

@@ -147,9 +147,9 @@ def test_epochs_reach_the_members_unless_the_user_sets_them(wrap):
 
 def test_a_worker_without_an_item_of_one_source_warns():
     trainer(1).fit(
-        Recorder(), DataLoader(shard(mix({"few": Stream(2), "b": Stream(10, 99)}, [1, 1])), 2, num_workers=2)
+        Recorder(), DataLoader(shard(mix({"few": Stream(1), "b": Stream(10, 99)}, [1, 1])), 2, num_workers=2)
     )
-    assert_once(seen(), [0, 1, 10, 11])
+    assert_once(seen(), [0, 10])
     assert len(warned("Source 'few' of a `mix` has no item for worker 1")) == 1
 
 
