@@ -8,6 +8,8 @@ import torch
 from hypothesis import settings
 from pytorch_lightning.strategies import DDPStrategy
 
+from tests.versions import INFERS_ON_GLOO
+
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 # A process that has touched CUDA cannot fork ranks, so only those that `cuda/test_on_gpu.py` starts see a GPU.
 os.environ.setdefault("TESTS_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
@@ -34,7 +36,7 @@ def own_folder_and_environment(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
-@pytest.fixture(params=["no_grad", "inference_mode"])
+@pytest.fixture(params=["no_grad", pytest.param("inference_mode", marks=INFERS_ON_GLOO)])
 def both_grad_modes(request, monkeypatch):
     """Lightning evaluates in inference mode under NCCL, and under any other backend that is not called "gloo"."""
     if request.param == "inference_mode":

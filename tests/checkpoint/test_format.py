@@ -32,7 +32,7 @@ from tests.kit import (
     warned,
 )
 from tests.sources import Counts
-from tests.versions import weights_only
+from tests.versions import at_least, weights_only
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -107,6 +107,9 @@ def test_version_2_resumes_as_it_did_when_it_was_saved():
     assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 
 
+ONE_MORE = not at_least(pl, "2.5")  # stock Lightning 2.4 does not count the step in which it saved
+
+
 def loader():
     return DataLoader(Ids(16), 2, shuffle=True)
 
@@ -119,10 +122,10 @@ def test_the_state_is_small_plain_data_under_one_key_and_stock_opens_it():
     assert ours.keys() == stock.keys() and ours["loops"] == stock["loops"]
     assert state["version"] == 2 and len(json.dumps(state)) < 30_000
     trainer(kind=pl.Trainer).fit(Recorder(), loader(), ckpt_path="ckpt/2.ckpt")
-    assert len(batches(rank=0)) == 2
+    assert len(batches(rank=0)) == 2 + ONE_MORE
 
 
-@pytest.mark.parametrize(("path", "steps", "warnings"), [("ckpt/3.ckpt", 13, 1), ("end.ckpt", 8, 0)])
+@pytest.mark.parametrize(("path", "steps", "warnings"), [("ckpt/3.ckpt", 13 + ONE_MORE, 1), ("end.ckpt", 8, 0)])
 def test_we_open_stocks_checkpoints(path, steps, warnings):
     stock = trainer(1, callbacks=[save_every(3)], kind=pl.Trainer)
     stock.fit(Recorder("stock"), loader())

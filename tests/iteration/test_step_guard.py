@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_data import shard
 from lightning_data.iteration.step_guard import UnevenEvaluationError
 from tests.kit import Ids, Recorder, Stream, note, notes, raises, trainer
+from tests.versions import INFERS_ON_GLOO
 
 
 def ring(model, batch):
@@ -110,6 +111,7 @@ def test_any_loader_stays_exact_under_a_step_that_computes_now_and_then(kind, at
     assert_exact(ids)
 
 
+@INFERS_ON_GLOO
 @pytest.mark.parametrize("talk", ["compute"])
 def test_collectives_are_seen_in_inference_mode_on_three_ranks(talk):
     class Infers(Talks):
@@ -138,6 +140,7 @@ class Sums(pl.Callback):
         note("sums", total=self.total.compute().item())
 
 
+@INFERS_ON_GLOO
 @pytest.mark.parametrize("talk", ["all_reduce", "ring", "all_gather"])
 def test_collectives_are_seen_in_a_group_with_a_backend_for_each_device(talk):
     """Lightning leaves inference mode on for any backend but plain gloo, as it does under NCCL."""

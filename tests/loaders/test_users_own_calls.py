@@ -28,6 +28,7 @@ from tests.kit import (
     seen,
     trainer,
 )
+from tests.versions import at_least
 
 BOTH = {"stock": pl.Trainer, "ours": Trainer}
 
@@ -257,6 +258,8 @@ CALLBACKS = {
 
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_lightnings_callbacks_shape_the_epochs_as_on_stock(name):
+    if name == "learning rate" and not at_least(pl, "2.5"):
+        pytest.skip("Stock Lightning 2.4 loses the batches that its finder has read")
     for tag, kind in BOTH.items():
         trainer(1, kind=kind, max_epochs=3, callbacks=[CALLBACKS[name]()]).fit(model := Normalises(tag))
         note(tag, weight=model.weight.item(), mean=model.norm.running_mean.item())

@@ -33,6 +33,7 @@ _UNIX_MODULES = {"fcntl", "resource", "pwd", "grp", "termios", "multiprocessing.
 
 class _Without(ModuleType):
     def __init__(self, module, hidden, platform):
+        super().__init__(module.__name__)
         vars(self).update(_module=module, _hidden=hidden, _platform=platform)
 
     def __getattribute__(self, name):

@@ -17,6 +17,7 @@ from lightning_data.loaders.context import Context
 from lightning_data.options import DataOptions
 from lightning_data.workers import indexed
 from tests.kit import Ids, note, notes
+from tests.versions import needs
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 VIEWS = [
@@ -170,6 +171,7 @@ def test_a_datasets_own_batched_read_is_kept():
     assert notes("read") == [{"indices": [5, 6]}]
 
 
+@needs(torch, "2.10", "The accelerator that stands in for a GPU")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_pass_through_torchs_pinning(workers, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)

@@ -69,4 +69,4 @@ def pool_context(chosen: context.BaseContext | None, fast: bool, workers: int, p
 
 def drawing_on_cpu() -> AbstractContextManager[Any]:
     """torch's iterators draw their seed on the default device, and the generator that we give them is the CPU's."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
