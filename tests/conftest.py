@@ -36,6 +36,15 @@ def own_folder_and_environment(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
+@pytest.fixture
+def forked_workers():
+    """For tests that rest on what a fork inherits. From Python 3.14 on, the default is a fork server."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
 @pytest.fixture(params=["no_grad", pytest.param("inference_mode", marks=INFERS_ON_GLOO)])
 def both_grad_modes(request, monkeypatch):
     """Lightning evaluates in inference mode under NCCL, and under any other backend that is not called "gloo"."""

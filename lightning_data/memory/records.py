@@ -118,6 +118,7 @@ def _watched_type(kind: Any) -> Any:
     ):
         return None
     names = ["__setattr__", "__delattr__", *(_CHANGES.split() if issubclass(kind, dict | list | set) else ())]
+    names += ["__missing__"] * issubclass(kind, defaultdict)  # from Python 3.14 on, it does not call `__setitem__`
     body = {name: _telling(getattr(kind, name)) for name in names if hasattr(kind, name)}
     body["__class__"] = property(lambda _: kind)  # a dataclass equals only what has the same `__class__`
     body["__slots__"] = () if kind.__weakrefoffset__ else ("__weakref__",)

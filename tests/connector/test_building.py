@@ -115,6 +115,7 @@ def test_callables_run_in_the_ranks_only():
 
 
 @pytest.mark.parametrize("kind", [DataLoader, Reusable])
+@pytest.mark.usefixtures("forked_workers")
 def test_a_reload_builds_again_and_stops_the_old_workers(kind):
     class Reloads(Recorder):
         def train_dataloader(self):

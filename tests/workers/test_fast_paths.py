@@ -109,6 +109,7 @@ def test_transport_equals_torchs(first, second, nest, size):
     assert_same(got, wanted)
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_unusual_tensors_and_views_of_one_another_travel():
     def collate(ids):
         tokens = default_collate([torch.arange(50_000) + i for i in ids])
@@ -123,6 +124,7 @@ def test_unusual_tensors_and_views_of_one_another_travel():
 
 @pytest.mark.parametrize("size", [3, 100_000])
 @pytest.mark.parametrize("dtype", [">f4", ">i2", [("x", ">f8"), ("y", "<i4")], ">M8[s]", ">U2"], ids=str)
+@pytest.mark.usefixtures("forked_workers")
 def test_arrays_of_another_byte_order_arrive_as_in_torch(dtype, size):
     loader = DataLoader([0], collate_fn=lambda _: (np.arange(size) % 99).astype(dtype), num_workers=1)
     (got,), (wanted,) = ours(loader), loader
@@ -150,6 +152,7 @@ def test_kept_views_are_never_overwritten_and_hold_no_files(collate):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.usefixtures("forked_workers")
 def test_threads_load_a_batch_at_once_and_keep_its_order(workers):
     together = threading.Barrier(4, timeout=10)
 
@@ -205,6 +208,7 @@ def test_a_small_tensor_that_is_kept_does_not_hold_its_batch():
     assert [int(each[-1]) for each in kept] == list(range(60)) and mapped() - before < 10 * 2**23
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_collate_function_of_the_users_stacks_into_shared_memory():
     def collate(ids):
         rows = [torch.full((2**9, 2**9), float(i)) for i in ids]
@@ -219,6 +223,7 @@ def test_a_collate_function_of_the_users_stacks_into_shared_memory():
     assert_same(got, list(loader))
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_batch_of_very_many_large_tensors():
     def collate(ids):
         return [default_collate([torch.full((2**15 + i,), ids[0] + i)]) for i in range(80)]

@@ -31,6 +31,7 @@ def living():
 
 
 @pytest.mark.parametrize(("fast", "forks"), [(True, 1), (False, 5)])
+@pytest.mark.usefixtures("forked_workers")
 def test_the_rank_forks_once_and_workers_see_what_the_epochs_start_changed(monkeypatch, fast, forks):
     class Changes(Recorder):
         def on_train_epoch_start(self):
@@ -63,6 +64,7 @@ def test_validation_does_not_wait_for_the_training_workers_to_end_but_the_next_e
 
 
 @pytest.mark.parametrize("victim", ["worker", "launcher", "all launchers"])
+@pytest.mark.usefixtures("forked_workers")
 def test_a_death_among_many_workers_loses_nothing(victim):
     class Kills(Recorder):
         def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -114,8 +116,10 @@ def test_another_default_device(workers):
 
 
 DROPS_ROOT = """
-import os, torch
+import multiprocessing, os, torch
 from tests.kit import *
+
+multiprocessing.set_start_method("fork")  # a fork server's folder is its first user's alone
 
 class Large(Ids):
     def __getitem__(self, i):

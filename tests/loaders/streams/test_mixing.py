@@ -145,6 +145,7 @@ def test_epochs_reach_the_members_unless_the_user_sets_them(wrap):
     assert list(islice(stream, 3)) == [300] * 3
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_worker_without_an_item_of_one_source_warns():
     trainer(1).fit(
         Recorder(), DataLoader(shard(mix({"few": Stream(1), "b": Stream(10, 99)}, [1, 1])), 2, num_workers=2)

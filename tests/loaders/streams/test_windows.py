@@ -64,6 +64,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+@pytest.mark.usefixtures("forked_workers")
 def test_windows_resume_exactly(make):
     assert_resumes_anywhere(make, max_epochs=3, hooks=("on_train_batch_end", "on_train_epoch_end"))
     assert not warned("train_dataloader ")
