@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from packaging.version import Version
 
 from lightning_data.checkpoint.plain_data import load_plain
