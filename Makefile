@@ -6,13 +6,16 @@ PYTEST = -m pytest -q -n 2
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 
-.PHONY: demo test lint test-oldest test-newest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
+.PHONY: demo test test-all lint test-oldest test-newest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
 
 demo: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python examples/digits.py
 
 test: $(ENVS)/dev/ready
-	$(ENVS)/dev/bin/python $(PYTEST)
+	$(ENVS)/dev/bin/python $(PYTEST) -m "not slow"
+
+test-all: $(ENVS)/dev/ready
+	$(ENVS)/dev/bin/python $(PYTEST) $(ONLY)
 
 lint: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import random
@@ -17,6 +18,10 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)  # a process that has used OpenMP threads cannot fork safely
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each forked rank's collector would walk, and so copy, all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.kit import python
 
 ROOT = Path(__file__).parent.parent
@@ -21,6 +23,7 @@ def output_without_noise(name):
     return text
 
 
+@pytest.mark.slow
 def test_digits():
     text = output_without_noise("digits.py")
     accuracies = re.findall(r"saw 1439 of 1439 samples, 1 of them twice as padding; accuracy ([\d.]+)", text)
@@ -35,23 +38,27 @@ def test_before_and_after_as_the_readme_shows_it():
     assert (ROOT / "examples/before_after.py").read_text().partition('"""\n\n')[2] in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_datamodule():
     text = output("datamodule.py")
     assert text.count("building the dataset") == 1 and "validation error: 0.0000" in text
 
 
+@pytest.mark.slow
 def test_reusable_loader():
     epochs = re.findall(r"by rank (.*), workers (.*)", output("reusable_loader.py"))
     assert [sorted(i for ids in ast.literal_eval(samples) for i in ids) for samples, _ in epochs] == [[*range(8)]] * 3
     assert len({workers for _, workers in epochs}) == 1
 
 
+@pytest.mark.slow
 def test_fabric_loop():
     text = output("fabric_loop.py")
     samples = " ".join(re.findall(r"samples \[.*\]", text))
     assert "resumed" in text and sorted(map(int, re.findall(r"\d+", samples))) == list(range(12))
 
 
+@pytest.mark.slow
 def test_kill_and_resume():
     text = output("kill_and_resume.py")
     assert "after 24 samples" in text and "96 of 96 samples seen, 0 repeated" in text

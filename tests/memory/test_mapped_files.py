@@ -45,7 +45,14 @@ class Describes(Ids):
         return i
 
 
-@pytest.mark.parametrize(("ranks", "start"), [(1, "spawn"), (1, "forkserver"), (2, None)])
+@pytest.mark.parametrize(
+    ("ranks", "start"),
+    [
+        pytest.param(1, "spawn", marks=pytest.mark.slow),
+        (1, "forkserver"),
+        pytest.param(2, None, marks=pytest.mark.slow),
+    ],
+)
 def test_new_processes_map_the_file_unless_it_lacks_their_data(ranks, start):
     arrays = share(mappings)
     wanted = notes("built")[0]["arrays"]

@@ -66,6 +66,7 @@ def job(attempt):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_a_job_on_two_nodes_is_exact_and_restarts_after_a_kill():
     Path("job.py").write_text(SCRIPT)
     assert all(job("first"))

@@ -16,11 +16,16 @@ def pretend(system):
 
 @pytest.mark.parametrize(
     ("system", "platform", "distributed"),
-    [("macos", "darwin", True), ("windows", "win32", True), ("torch_without_distributed", "linux", False)],
+    [
+        pytest.param("macos", "darwin", True, marks=pytest.mark.slow),
+        pytest.param("windows", "win32", True, marks=pytest.mark.slow),
+        ("torch_without_distributed", "linux", False),
+    ],
 )
+@pytest.mark.timeout(320)
 def test_it_trains_validates_and_resumes_with_workers(system, platform, distributed):
     pretend(system)
-    python("-m", "tests.systems.laptop")
+    python("-m", "tests.systems.laptop", timeout=300)
     assert {tuple(each.values()) for each in notes("system")} == {(n, platform, distributed) for n in (None, 0, 1)}
     assert_once(map(int, seen("whole", stage="train", epoch=1)), range(100, 112))
     assert batches("resumed", stage="train") == batches("whole", stage="train")[2:]

@@ -101,7 +101,7 @@ def test_sigterm_ends_all_ranks_and_the_launcher_with_an_exact_checkpoint(loader
     assert_resumes(loaders, **settings)
 
 
-@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp_fork", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
 def test_sigterm_to_the_launcher_reaches_its_ranks(strategy):
     with pytest.raises(SIGTERMException):
         fit(Signalled("first", "train", 2, "launcher"), indexable(), strategy=strategy)

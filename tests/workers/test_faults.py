@@ -149,7 +149,11 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, None], ids=["Ctrl-C", "SIGKILL", "exception"])
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL, pytest.param(None, marks=pytest.mark.slow)],
+    ids=["Ctrl-C", "SIGKILL", "exception"],
+)
 def test_no_worker_fork_server_or_shared_memory_is_left(ending):
     Path("script.py").write_text(SCRIPT)
     with subprocess.Popen([sys.executable, "script.py"], stderr=subprocess.DEVNULL) as main:

@@ -140,6 +140,7 @@ for attempt in ("imports all that it needs", "as nobody"):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root to drop")
+@pytest.mark.slow
 def test_a_process_that_has_dropped_root():
     assert python("-c", DROPS_ROOT).split() == ["0", "1", "2"] * 4
 
@@ -159,6 +160,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_users_preload_list_is_kept():
     Path("heavy.py").write_text("import os\nPID = os.getpid()")
     Path("script.py").write_text(PRELOADS)
