@@ -122,5 +122,12 @@ class DistributedRanks(Ranks):
         if self._local is not None:
             self._local.close()
         group, self._group = self._group, None
+        if group is None:
+            return
+        # The backend must go last, as only its destructor releases the GIL on torch 2.4. It joins threads that need
+        # the GIL to free the last collective's tensors.
+        backend = group._get_backend(torch.device("cpu"))
         if is_initialized() and group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
+        del group
+        del backend
