@@ -69,6 +69,16 @@ class _Forwarding:
             self.remove()
 
 
+def _stop_forwarding() -> None:
+    """At the fork, since XLA runs its ranks in threads, which may not set a handler."""
+    if isinstance(inherited := signal.getsignal(signal.SIGTERM), _Forwarding):
+        inherited.remove()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_forwarding)
+
+
 class _Parcel:
     """All that a rank needs, in one pickle of ours, so that what the model and the loaders share stays shared."""
 
@@ -78,8 +88,6 @@ class _Parcel:
 
     def __call__(self, index: int, _trainer: Any, _function: Any, _args: Any, _kwargs: Any, *rest: Any) -> Any:
         reopen(self._files)
-        if isinstance(inherited := signal.getsignal(signal.SIGTERM), _Forwarding):
-            inherited.remove()
         return self._start(index, *self._contents, *rest)
 
     def __reduce__(self) -> Any:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -106,6 +107,20 @@ def test_sigterm_to_the_launcher_reaches_its_ranks(strategy):
     with pytest.raises(SIGTERMException):
         fit(Signalled("first", "train", 2, "launcher"), indexable(), strategy=strategy)
     assert_resumes(indexable)
+
+
+def test_ranks_that_run_in_a_thread_as_on_xla_do_not_inherit_the_launchers_handler(monkeypatch):
+    class Looks(Recorder):
+        def on_train_start(self):
+            note("handler", same=signal.getsignal(signal.SIGTERM) == before)
+
+    def start_in_threads(rank, **options):
+        return start(lambda *args: ThreadPoolExecutor().submit(rank, *args).result(), **options)
+
+    before, start = signal.getsignal(signal.SIGTERM), torch.multiprocessing.start_processes
+    monkeypatch.setattr(torch.multiprocessing, "start_processes", start_in_threads)
+    trainer().fit(Looks(), DataLoader(Ids(4)))
+    assert notes("handler") == [{"same": True}] * 2 and sorted(seen()) == [0, 1, 2, 3]
 
 
 class SignalsLate(Recorder):
