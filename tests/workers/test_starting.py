@@ -72,6 +72,7 @@ def test_a_death_among_many_workers_loses_nothing(victim):
                 worker = psutil.Process(notes("loaded", worker=1)[0]["pid"])
                 launchers = worker.parents()[: worker.parents().index(psutil.Process())]
                 {"worker": worker, "launcher": launchers[0], "all launchers": launchers[-1]}[victim].kill()
+                assert poll(lambda: worker not in living(), 10)  # or it may finish so short an epoch first
 
     trainer(1).fit(Kills(), DataLoader(Noted(40), num_workers=4))
     assert seen() == list(range(40)) and len(warned("SIGKILL")) == 1 and poll(lambda: not living(), 10)
