@@ -19,8 +19,8 @@ from tests.versions import at_least
 
 def test_signatures_are_lightnings_plus_data():
     assert list(inspect.signature(Trainer).parameters) == [*inspect.signature(pl.Trainer).parameters, "data"]
-    typed, theirs = set(TrainerArguments.__annotations__), set(inspect.signature(pl.Trainer).parameters)
-    assert (typed == theirs) if at_least(pl, "2.6") else (typed >= theirs)
+    typed, theirs = list(TrainerArguments.__annotations__), list(inspect.signature(pl.Trainer).parameters)
+    assert (typed if at_least(pl, "2.6") else [name for name in typed if name in theirs]) == theirs
     assert inspect.signature(Trainer.fit) == inspect.signature(pl.Trainer.fit)
 
 
