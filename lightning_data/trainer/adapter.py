@@ -257,6 +257,11 @@ class Adapter:
     def validates_by_time(self) -> bool:
         return vars(self.trainer).get("_val_check_time_interval") is not None
 
+    @property
+    def validation_interval(self) -> int | float | None:
+        """``val_check_interval`` in batches or as a fraction. Lightning does not set it if it is a time."""
+        return None if self.validates_by_time else self.trainer.val_check_interval
+
     def start_validation_clock(self, now: float) -> None:
         vars(self.trainer).update(_train_start_time=now, _last_val_time=now)
 

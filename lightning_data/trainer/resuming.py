@@ -41,7 +41,7 @@ class Resuming:
         self.phase, self.finished, self._epoch = resume.phase, resume.finished, resume.epoch
         self.counts_step_twice = resume.skips and resume.phase is ResumePhase.BATCH
         if resume.skips:
-            self.phase = ResumePhase.VALIDATION if adapter.trainer.val_check_interval == 1.0 else ResumePhase.BATCH
+            self.phase = ResumePhase.VALIDATION if adapter.validation_interval == 1.0 else ResumePhase.BATCH
         self._random = resume.random()
         self._kept: dict[str, set[int]] = {}  # for a stage that is due for a reload, the ids of parts that outlive it
         self._lost_metrics: list[str] = []

@@ -51,8 +51,8 @@ class EpochLength:
     def _schedule_validation(self, first: bool) -> None:
         """Lightning's rule, which it applies only when it builds the loaders."""
         trainer: Any = self._adapter.trainer
-        length, interval = self._adapter.fit_loop.max_batches, trainer.val_check_interval
-        if self._adapter.validates_by_time:
+        length, interval = self._adapter.fit_loop.max_batches, self._adapter.validation_interval
+        if interval is None:
             trainer.val_check_batch = None
         elif isinstance(interval, int):
             trainer.val_check_batch = interval
@@ -78,7 +78,7 @@ class EpochLength:
         """The epoch has at least this many, whatever its length said. A length that was set by hand is a limit."""
         trainer, fit = self._adapter.trainer, self._adapter.fit_loop
         if batches > fit.max_batches >= (self.limited or 0):
-            if trainer.val_check_batch == fit.max_batches and isinstance(trainer.val_check_interval, float):
+            if trainer.val_check_batch == fit.max_batches and isinstance(self._adapter.validation_interval, float):
                 trainer.val_check_batch = batches
             fit.max_batches, self.limited = batches, None
 

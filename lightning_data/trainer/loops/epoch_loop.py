@@ -252,16 +252,15 @@ class EpochLoopMixin(EpochLoopBase):
             return self._forced_validation
         if not self._may_validate():
             return False
-        if super()._should_check_val_fx(data_fetcher):
-            return True
-        if not self.batch_progress.is_last_batch:
-            return False
-        adapter = adapter_of(self.trainer)
+        adapter, due = adapter_of(self.trainer), super()._should_check_val_fx(data_fetcher)
+        if adapter.validates_by_time:  # each rank has a clock of its own
+            return bool(adapter.run.ranks.all_reduce_max([due])[0])
+        if due or not self.batch_progress.is_last_batch:
+            return due
         cut_short = self.batch_progress.current.ready < (
             adapter.fit_loop.length.limited or adapter.fit_loop.max_batches
         )
-        by_fraction = not adapter.validates_by_time and isinstance(self.trainer.val_check_interval, float)
-        return cut_short and by_fraction and self._should_check_val_epoch()
+        return cut_short and isinstance(adapter.validation_interval, float) and self._should_check_val_epoch()
 
     def _may_validate(self) -> bool:
         """The common case of Lightning's rule, without its look at the hooks' definitions in every step."""
@@ -273,7 +272,12 @@ class EpochLoopMixin(EpochLoopBase):
         return (batch + 1) % trainer.val_check_batch == 0
 
     def validation_is_scheduled(self) -> bool:
-        """Whether this step is followed by a validation in a run that is not told to stop."""
+        """Whether this step is followed by a validation in a run that is not told to stop.
+
+        A validation by the clock counts only once it has begun, since a resumed run starts the clock again.
+        """
+        if adapter_of(self.trainer).validates_by_time:
+            return self.trainer.validating
         stopping, self.trainer.should_stop = self.trainer.should_stop, False
         try:
             return self._should_check_val_fx(self._fetcher)
