@@ -14,8 +14,8 @@ from lightning_data.checkpoint.loaders import StoredLoader, record_of
 from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.iteration.combined import CombinedIterator
-from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import MinSize
+from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.loaders.indexed.loader import IndexedLoader

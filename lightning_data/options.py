@@ -41,3 +41,20 @@ class DataOptions:
             raise ValueError(f"`DataOptions(threads={self.threads})` is negative. Use 0 for no threads.")
         if self.max_bad_samples < 0:
             raise ValueError(f"`DataOptions(max_bad_samples={self.max_bad_samples})` is negative. Use 0 to allow none.")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The call through which the user has given us a loader, so that a message can say what to type there."""
+
+    takes_options: str  # with a place for the options
+    leaves_whole: str  # how to keep a loader from being split
+
+    def passing(self, option: str) -> str:
+        """The call with this option, such as ``Trainer(data=DataOptions(threads=4))``, in backticks."""
+        return "`" + self.takes_options.format(f"DataOptions({option})") + "`"
+
+
+TRAINER = Caller("Trainer(data={})", "pass `use_distributed_sampler=False`")
+FABRIC = Caller("setup_dataloaders(..., data={})", "pass `use_distributed_sampler=False`")
+PLAIN_LOOP = Caller("DataConnector({})", "use the loader without `prepare_dataloader`")

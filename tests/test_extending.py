@@ -8,8 +8,8 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 
 from lightning_data import CombinedLoader, shard
-from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import Mode
+from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.batch import Wrapper
 from tests.conformance import assert_resumes_anywhere
 from tests.kit import Augmented, Ids, Shuffled, batches, seen

@@ -17,10 +17,10 @@ _LIMIT = 2**16  # elements; larger buffers are mostly constants, and a copy for 
 
 _FEW, _LIGHT = 256, 2**20  # buffers, and elements in all, that are copied for each step without a look
 
-Place = tuple[str, dict[str, Any], str]  # the full name, and where the module holds the buffer
+BufferRef = tuple[str, dict[str, Any], str]  # the full name, and where the module holds the buffer
 
 
-def find_buffers(module: torch.nn.Module) -> list[Place]:
+def find_buffers(module: torch.nn.Module) -> list[BufferRef]:
     """Those that a checkpoint holds. torch has no public way to tell them, or to see one that is assigned anew."""
     return [
         (f"{prefix}.{name}".lstrip("."), part._buffers, name)
@@ -33,7 +33,7 @@ def find_buffers(module: torch.nn.Module) -> list[Place]:
 class KeptBuffers:
     """Made for every step, so it takes one copy for each type and device rather than one for each buffer."""
 
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[BufferRef]) -> None:
         groups: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, buffer in _small(places).items():
             groups[buffer.dtype, buffer.device][name] = buffer if buffer.ndim == 1 else buffer.reshape(-1)
@@ -68,9 +68,9 @@ class BufferWatch:
     """Chooses what is copied for each step. Of many buffers, it is those that an epoch's first step has changed."""
 
     def __init__(self) -> None:
-        self._all: list[Place] = []
+        self._all: list[BufferRef] = []
         self._moving: set[str] | None = None  # None until a step's differences have been read
-        self._copied: list[Place] = []
+        self._copied: list[BufferRef] = []
         self._many = False
         self._first: tuple[int, KeptBuffers] | None = None  # all of them before the epoch's first step, and its number
         self._unread: dict[str, torch.Tensor | bool] | None = None
@@ -121,7 +121,7 @@ def restore_buffers(module: torch.nn.Module, stored: dict[str, str]) -> None:
             buffer.copy_(data.view(buffer.dtype).view(buffer.shape))
 
 
-def _small(places: list[Place]) -> dict[str, torch.Tensor]:
+def _small(places: list[BufferRef]) -> dict[str, torch.Tensor]:
     return {name: buffer for name, holder, key in places if _is_small(buffer := holder.get(key))}  # type: ignore[misc]
 
 

@@ -15,7 +15,7 @@ from lightning_data.loaders.position import RESUME_CURE, PassEnd, Position, Stre
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.objects.parts import length_of
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
 
@@ -113,7 +113,9 @@ def _with_seeds(loader: PreparedLoader, stored: SeedsRecord, own: bool) -> Prepa
         seeds = replace(seeds, stream_seed=stored["stream_seed"])
     if isinstance(loader, StreamLoader) and loader.members:
         derived = [  # as format version 1 has it
-            SeedsRecord(version=1, seed=mix(seeds.seed, at), shared=None, stream_seed=None, states=[], members=[])
+            SeedsRecord(
+                version=1, seed=derive_seed(seeds.seed, at), shared=None, stream_seed=None, states=[], members=[]
+            )
             for at in range(len(loader.members))
         ]
         pairs = zip(loader.members, stored["members"] or derived, strict=False)
@@ -143,7 +145,7 @@ class StoredLoader:
         changed.pop("stream_length" if self.record["shape"] == shape(loader) else "length", None)  # that is in batches
         return changed
 
-    def _is_moved(self, loader: PreparedLoader) -> bool:
+    def _is_restored_by_user(self, loader: PreparedLoader) -> bool:
         """Whether the user's own code has restored the position."""
         alike = self._own and self.record["shape"] == shape(loader)
         return self.user_loads and alike and self.record["integers"] != loader.integers and not loader.keeps_own_state
@@ -158,7 +160,9 @@ class StoredLoader:
         return _with_seeds(loader, self.record["seeds"], self._own)
 
     def _position(self, loader: PreparedLoader) -> Position:
-        position = positions.decode(self.record["position"], loader, self.epoch)._replace(moved=self._is_moved(loader))
+        position = positions.decode(self.record["position"], loader, self.epoch)._replace(
+            restored_by_user=self._is_restored_by_user(loader)
+        )
         if self._own and self.record["shape"] == shape(loader):
             return position
         if isinstance(loader, StreamLoader):
@@ -191,7 +195,9 @@ class StoredLoader:
     def catch_up(self, loader: PreparedLoader) -> None:
         """A collective, before the epoch is set."""
         changed, position = set(self._changed_data(loader)), self._position(loader)
-        if changed & {"kind", "loader_class", "sampler"} or (position.moved and isinstance(loader, IndexedLoader)):
+        if changed & {"kind", "loader_class", "sampler"} or (
+            position.restored_by_user and isinstance(loader, IndexedLoader)
+        ):
             return
         if self.inside_epoch or not changed & {"dataset_length", "stream_length", "length", "key"}:
             loader.catch_up(position)
@@ -213,7 +219,7 @@ class StoredLoader:
                     f" meant, the model is now validated on samples that it was trained on. {_SEED_CURE}",
                 )
             return Position(self.epoch) if data.keys() - {"sampler_length"} else position.in_epoch(self.epoch)
-        if position.moved:
+        if position.restored_by_user:
             data = {name: change for name, change in data.items() if name not in ("sampler_length", "length")}
         elif isinstance(loader, IndexedLoader) and not (loader.order.is_computed or self.user_loads):
             if type(loader.order.sampler) is not DistributedSampler and data.pop("sampler_length", ""):

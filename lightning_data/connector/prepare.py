@@ -14,39 +14,37 @@ from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.indexed.digests import digests_of
+from lightning_data.loaders.indexed.index_passes import IndexPasses
 from lightning_data.loaders.indexed.index_source import index_source
-from lightning_data.loaders.indexed.indexed_copy import IndexedCopy, IndexPasses
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.integers import integers_in
+from lightning_data.loaders.passes import Passes
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.loaders.rank_copy import Passes, RankCopy, has_own_iterator, held_iterators, original_of
-from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
+from lightning_data.loaders.rank_copy import RankCopy, held_iterators, original_of, overrides_get_iterator
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, splitters_of, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
-from lightning_data.loaders.streams.striding import Place
+from lightning_data.loaders.streams.striding import ShardSpec
+from lightning_data.loaders.worker_setup import indexed_config, keeps_workers, stream_config
 from lightning_data.objects.parts import (
     datasets_in,
     epoch_listeners_in,
-    has_own_iter,
     has_state,
     holds_iterator,
     is_torch_loader,
     length_of,
     mixture_in,
+    overrides_iter,
     samplers_in,
 )
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
-from lightning_data.workers.bad_samples.ledger import Ledger
-from lightning_data.workers.bad_samples.mending import Refill
-from lightning_data.workers.config import WorkerConfig
-from lightning_data.workers.processes.renewal import only_seeds
 
 Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 
@@ -94,9 +92,8 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, context)
     listeners = EpochListeners(context.epoch_calls)
     listeners.watch(epoch_listeners_in(loader.dataset))
-    config = _worker_config(loader, context, endless=order.source.repeater is not None)
-    if (ledger := _open_ledger(loader, order, context)) is not None:
-        config, order.spares = replace(config, ledger=ledger), ledger.spares
+    config = indexed_config(loader, context, order.source.repeater is not None, order.sampler, order.layout)
+    order.spares = 0 if config.ledger is None else config.ledger.spares
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
     if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
@@ -106,25 +103,6 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mix_sampler=mix_sampler)
     prepared.mix_from(context.mixes.get(context.salt), context.epoch)
     return prepared
-
-
-def _open_ledger(loader: DataLoader[Any], order: RankOrder, context: Context) -> Ledger | None:
-    if not (limit := context.options.max_bad_samples):
-        return None
-    if has_own_iterator(loader):
-        context.warn(
-            "bad samples",
-            f"`max_bad_samples` does not cover {context.name}, since `{type(loader).__name__}` runs its workers by"
-            " itself. Use a plain `DataLoader`, which resumes as exactly.",
-        )
-        return None
-    if context.stage != "train" and not (context.pad and context.replicas > 1):
-        refill = Refill.NEVER
-    elif isinstance(order.sampler, LengthBatchSampler) and not order.sampler._buckets.padded:
-        refill = Refill.FROM_LATER
-    else:
-        refill = Refill.FROM_BATCH if order.layout.grouped or order.layout.divisible else Refill.FROM_ORDER
-    return Ledger(limit, refill, context.stats, context.name, context.ranks, context.salt)
 
 
 def _split_order(order: RankOrder, seeds: LoaderSeeds, dataset: object, context: Context) -> LoaderSeeds:
@@ -177,7 +155,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
         integers=integers_in(datasets_in(*sources)),
         check=check,
         splitters=splitters,
-        continuous=continuous and not (is_torch_loader(loader) and loader.num_workers and not _keeps_workers(loader)),
+        continuous=continuous and not (is_torch_loader(loader) and loader.num_workers and not keeps_workers(loader)),
     )
     prepared.watch_listeners()
     return prepared
@@ -188,10 +166,10 @@ def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: boo
     if mixture_in(stream_of(loader)) is not None:  # a small source has no whole batch for each worker
         batch_size = 1
     blocks = context.stage == "predict" and context.options.gather_predictions
-    direct = isinstance(stream_of(loader), ShardedStream) and not (is_torch_loader(loader) and has_own_iter(loader))
-    direct = direct or (isinstance(stream_of(loader), ShardedStream) and has_own_iterator(loader))
+    direct = isinstance(stream_of(loader), ShardedStream) and not (is_torch_loader(loader) and overrides_iter(loader))
+    direct = direct or (isinstance(stream_of(loader), ShardedStream) and overrides_get_iterator(loader))
     for splitter in splitters:
-        splitter.bind(Place(context.rank, context.replicas, batch_size, blocks, not context.pad, direct, runs_on))
+        splitter.bind(ShardSpec(context.rank, context.replicas, batch_size, blocks, not context.pad, direct, runs_on))
         if hugging_face.is_stream(splitter.source) and context.ranks.size > 1:
             hugging_face.agree_on_order(splitter.source, context)
             splitter.split_again()
@@ -200,29 +178,10 @@ def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: boo
 def _copy_stream(
     loader: Any, splitters: list[Splitter], listeners: EpochListeners, context: Context
 ) -> RankCopy | None:
-    if not is_torch_loader(loader) or has_state(loader) or has_own_iterator(loader):
+    if not is_torch_loader(loader) or has_state(loader) or overrides_get_iterator(loader):
         return None  # it keeps its position in itself, where the user's code may look for it
     if isinstance(loader.dataset, IterDataPipe):
         return None  # torch's iterator splits and seeds these by their type
-    config = _worker_config(loader, context, wrap_init=partial(WatchedInit, splitters) if splitters else None)
     sources = [loader.dataset, *(splitter.source for splitter in splitters)]
-    if config.static and (
-        holds_iterator(sources) or any(map(has_state, sources)) or not only_seeds(loader.worker_init_fn)
-    ):
-        config = replace(config, static=False)  # a new worker would start it from another place than a kept one
+    config = stream_config(loader, context, sources, partial(WatchedInit, splitters) if splitters else None)
     return RankCopy(loader, config, Passes(listeners), sources[1:])
-
-
-def _keeps_workers(loader: DataLoader[Any]) -> bool:
-    return loader.persistent_workers or bool(held_iterators(loader))
-
-
-def _worker_config(
-    loader: DataLoader[Any], context: Context, endless: bool = False, wrap_init: Any = None
-) -> WorkerConfig:
-    name, keep_workers = f"{context.name} on rank {context.ranks.rank}", endless or bool(held_iterators(loader))
-    own_iter = has_own_iter(loader)
-    static = context.options.static_datasets and not (context.own_loop or own_iter or keep_workers)
-    return WorkerConfig(
-        name, context.options, context.stats, keep_workers, endless, own_iter, wrap_init, static, context.feed
-    )

@@ -12,7 +12,7 @@ from lightning_data.iteration.group import LoaderGroup
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.order.mixed import Mix
 from lightning_data.randomness.generators import next_seed
 from lightning_data.randomness.run_seeds import CallState, RunSeeds, UsersSeed
@@ -57,7 +57,7 @@ class SeedSource:
     def latest(self) -> RunSeeds:
         """As far as this rank knows."""
         number = self._by_user.latest()
-        return self._at_call if number is None else RunSeeds(mix(number), mix(number))
+        return self._at_call if number is None else RunSeeds(derive_seed(number), derive_seed(number))
 
     def of(self, stage: Stage, ranks: Ranks) -> RunSeeds:
         """A collective. The order is rank 0's."""
@@ -93,10 +93,10 @@ class Run:
         self.ranks, self.local_ranks = ranks, max(ranks.size // max(nodes, 1), 1)
         self.scope.callback(self._close)
         self.scope.enter_context(ranks.watching())
-        if ranks.board is not None:
-            self.skipped_steps = SkippedSteps(ranks.board)
+        if ranks.exchange is not None:
+            self.skipped_steps = SkippedSteps(ranks.exchange)
             self.watchers.append(self.skipped_steps.answer_others)
-            self.scope.enter_context(ranks.board.watching(self._answer_others))
+            self.scope.enter_context(ranks.exchange.watching(self._answer_others))
         self.seeds.connect(ranks)
         node = Node(f"{ranks.broadcast(secrets.token_hex(8))}/{node_rank}", self.local_ranks, ranks.rank)
         self.scope.enter_context(on_node(node))

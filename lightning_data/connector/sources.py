@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_data.loaders.rank_copy import MAKE_ITERATOR
 from lightning_data.objects.overrides import override_method
-from lightning_data.objects.parts import has_own_iter, is_torch_loader
+from lightning_data.objects.parts import is_torch_loader, overrides_iter
 
 
 def is_factory(value: object) -> bool:
@@ -60,7 +60,7 @@ class EarlyBuilds:
 
     def keep(self, name: str, result: Any) -> None:
         members = self._members(result)
-        if all(is_torch_loader(member) and not has_own_iter(member) for member in members):
+        if all(is_torch_loader(member) and not overrides_iter(member) for member in members):
             self._results[name] = result
             for member in members:
                 self._watching.enter_context(override_method(member, MAKE_ITERATOR, partial(self._iterated, name)))

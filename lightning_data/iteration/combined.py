@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning_data.iteration.group import deciding
-from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import Mode
+from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.batch import Batch, EmptyLoaderError
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.position import Position

@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 
 from lightning_data.iteration.agreement import is_time_to_compare
 from lightning_data.iteration.combined import CombinedIterator, StepBatch, count
-from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import MaxSize, Mode
+from lightning_data.iteration.opener import Opener
 from lightning_data.iteration.step_guard import StepGuard
 from lightning_data.loaders.indexed.iterator import IndexedIterator
 from lightning_data.loaders.indexed.loader import IndexedLoader
@@ -32,8 +32,7 @@ _MANY = 2**30
 class ExactEvaluation:
     """One loader, or several in step.
 
-    A ``careful`` evaluation takes a step that has not run yet to communicate, and leaves no rank without a step: code
-    that gathers its outputs at the end counts on one. No pass learns from another, so a resume changes none.
+    With ``assume_collectives``, a step that has not run yet is taken to communicate.
     """
 
     def __init__(
@@ -42,11 +41,17 @@ class ExactEvaluation:
         mode: Mode,
         limit: float,
         ranks: Ranks,
-        careful: bool,
+        assume_collectives: bool,
         before_step: Callable[[], None],
     ) -> None:
         self._before_step = before_step  # on all ranks, also on one that has no batch
-        self._loaders, self._mode, self._limit, self._ranks, self._careful = loaders, mode, limit, ranks, careful
+        self._loaders, self._mode, self._limit, self._ranks, self._assume_collectives = (
+            loaders,
+            mode,
+            limit,
+            ranks,
+            assume_collectives,
+        )
         self._communicates = False
         self.guard = StepGuard(ranks, loaders[0].context)
         self.steps = 0  # that any rank has run
@@ -54,7 +59,7 @@ class ExactEvaluation:
 
     def run(self, positions: Sequence[Position]) -> Generator[StepBatch, None, None]:
         with self._ranks.watching_collectives(self.guard.before_collective) as visible:
-            self._assumed = self._careful and not visible
+            self._assumed = self._assume_collectives and not visible
             passes = self._open_dealt(positions)
             try:
                 yield from self._follow(passes) if passes else self._in_lockstep(positions)
@@ -71,7 +76,7 @@ class ExactEvaluation:
 
     def _needs_level(self, lacking: bool, cuts: bool = True) -> bool:
         """Whether the next step needs equal batches on all ranks. Whole batches are not ``cut`` on a mere chance."""
-        return self._communicates or (self._careful and not self.steps and (lacking or cuts))
+        return self._communicates or (self._assume_collectives and not self.steps and (lacking or cuts))
 
     def _guarded(self, step: StepBatch | None, uneven: bool, last: bool = False) -> Iterator[StepBatch]:
         """Runs a step, or waits in its place on a rank that has none."""
@@ -108,7 +113,7 @@ class ExactEvaluation:
         passes = [IndexedIterator(*each, self._ranks, True, tail) for each in zip(loaders, positions, strict=True)]
         for each in passes if self._limit < math.inf else ():
             each.limit(int(self._limit))
-        if all(each.level for each in passes):
+        if all(each.equal_steps for each in passes):
             return passes
         for each in passes:
             each.close()

@@ -22,7 +22,7 @@ class BatchIterator(Iterator[Batch]):
     """One pass over one loader."""
 
     reads_ahead = False  # it knows its last batch only by reading on, and that is safe
-    level = False  # it ends at the same step on every rank
+    equal_steps = False  # it ends at the same step on every rank
 
     def limit(self, batches: int) -> None:
         """Before the first: no more than these will be taken, so no more need be loaded."""

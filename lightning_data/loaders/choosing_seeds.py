@@ -13,7 +13,7 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams.sharding import splitters_of
 from lightning_data.objects.parts import datasets_in, direct_generators, generators_in, is_dataset, samplers_in
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 
@@ -34,8 +34,8 @@ def choose_seeds(
         held = [] if order.is_computed else [*generators_in(order.sampler, skip=is_dataset).values()]
         held_ranks = ranks if order.distributed_sampler is None else Ranks()
     return LoaderSeeds(
-        seed=ranks.broadcast(mix(context.seeds.own, context.salt, 0)),
-        shared=mix(context.seeds.shared, context.salt),
+        seed=ranks.broadcast(derive_seed(context.seeds.own, context.salt, 0)),
+        shared=derive_seed(context.seeds.shared, context.salt),
         generator=_given_generator(loader, order),
         held=held,
         states=[] if order is None else held_ranks.broadcast(list(map(generators.encode, held))),
@@ -70,8 +70,15 @@ def _fixed_seeds(
     )
     taken = {id(each) for other in earlier for each in (other.seeds.generator, *other.seeds.held) if each is not None}
     salt = "" if taken.isdisjoint(map(id, (generator, *held))) else context.salt
-    seed = mix(context.seeds.own, context.salt, 0) if generator is None else mix(generator.initial_seed(), salt, 0)
-    shared, origins = mix(context.seeds.shared, context.salt), [list(map(generators.digest, own)) for own in by_stream]
+    seed = (
+        derive_seed(context.seeds.own, context.salt, 0)
+        if generator is None
+        else derive_seed(generator.initial_seed(), salt, 0)
+    )
+    shared, origins = (
+        derive_seed(context.seeds.shared, context.salt),
+        [list(map(generators.digest, own)) for own in by_stream],
+    )
     origins = all_.broadcast(origins) if splitters else origins
     digests = [digest for origin in origins for digest in origin]
     held_ranks = ranks if order is not None and order.distributed_sampler is None else Ranks()
@@ -83,6 +90,8 @@ def _fixed_seeds(
         states=[] if order is None else held_ranks.broadcast(list(map(generators.encode, held))),
         counts=list(map(len, by_stream)),
         salt=salt,
-        stream_seed=mix(str(origins), context.stage, salt) if context.ranks.size >= context.replicas else shared,
+        stream_seed=derive_seed(str(origins), context.stage, salt)
+        if context.ranks.size >= context.replicas
+        else shared,
         twins=list(map(digests.index, digests)),
     )

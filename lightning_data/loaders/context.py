@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
-from lightning_data.options import DataOptions
+from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.mixed import Mix
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
@@ -24,6 +24,7 @@ class Context:
     replicas: int = 1
     split: bool = True
     options: DataOptions = field(default_factory=DataOptions)
+    caller: Caller = TRAINER
     distributed: bool = False  # the strategy is, even if it has one rank
     pad: bool = True
     overfit: bool = False

@@ -55,7 +55,7 @@ class EpochCalls:
     def epoch_starts(self, samplers: Iterable[Any]) -> None:
         self.forget(() if self._hand_written else samplers)
 
-    def tell(self, parts: Iterable[Any], epoch: int) -> None:
+    def call_set_epoch(self, parts: Iterable[Any], epoch: int) -> None:
         outer, self._calling = self._calling, True
         try:
             for part in parts:
@@ -137,14 +137,14 @@ class EpochListeners:
         self._overrides = [self._calls.watch(part) for part in self.parts]
         self._overrides += [self._calls.watch(inner, outer) for inner, outer in wrapped if follows_epochs(inner)]
 
-    def tell(self, epoch: int, seed: int) -> None:
+    def call_set_epoch(self, epoch: int, seed: int) -> None:
         """What they draw is the same on every rank, in every worker and after a resume."""
         if self.parts:
             self._alone = not self.times_told or self.made_every_call()
             self._calls.tellers.update((part, id(self)) for part in self.parts if type(part).__weakrefoffset__)
             self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
             with rng_lock, SeededRng(seed):
-                self._calls.tell(self.parts, epoch)
+                self._calls.call_set_epoch(self.parts, epoch)
 
     def made_every_call(self) -> bool:
         """Whether neither the user nor another loader calls ``set_epoch`` on the parts. Only ours can be repeated."""

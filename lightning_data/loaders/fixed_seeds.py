@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, uses
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators
 
 
@@ -38,9 +38,9 @@ class _FixedEpochSeeds(EpochSeeds):
 
     def for_sampler(self, epoch: int, cycle: int) -> BorrowedGenerators:
         states = [*self.states, *[None] * len(self.held)][: len(self.held)]
-        seeds = [mix(str(state), self.fixed.salt, epoch, cycle) for state in states]
+        seeds = [derive_seed(str(state), self.fixed.salt, epoch, cycle) for state in states]
         return BorrowedGenerators(self.held, None if epoch or cycle or self.fixed.salt else self.states, seeds)
 
     def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
-        seed = mix(self.fixed.stream_seed, epoch, cycle)
-        return [mix(seed, twin, use) for twin, use in zip(self.fixed.twins, uses(self.held), strict=False)]
+        seed = derive_seed(self.fixed.stream_seed, epoch, cycle)
+        return [derive_seed(seed, twin, use) for twin, use in zip(self.fixed.twins, uses(self.held), strict=False)]

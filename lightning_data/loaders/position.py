@@ -56,7 +56,7 @@ class Position(NamedTuple):
     past: tuple[PastEpochs, ...] = ()
     previous: PassEnd | None = None
     stream: StreamPosition = StreamPosition()
-    moved: bool = False  # the user's own code has restored this position from a checkpoint
+    restored_by_user: bool = False  # the user's own code has restored this position from a checkpoint
 
     def after_pass(self, asked: int | None = None, end: PassEnd | None = None) -> "Position":
         """The start of the next pass. ``asked`` is given if that depends on this one."""

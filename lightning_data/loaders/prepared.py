@@ -13,7 +13,7 @@ from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.position import RESUME_CURE, PassEnd, Position
-from lightning_data.loaders.rank_copy import RankCopy, has_own_iterator
+from lightning_data.loaders.rank_copy import RankCopy, overrides_get_iterator
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import has_state, is_torch_loader, length_of
@@ -95,7 +95,7 @@ class PreparedLoader(ABC):
     @property
     def keeps_own_state(self) -> bool:
         """Not a loader such as torchdata's on indexable data, whose state is a position that we can seek."""
-        sought = self.copy is not None and is_torch_loader(self.loader) and has_own_iterator(self.loader)
+        sought = self.copy is not None and is_torch_loader(self.loader) and overrides_get_iterator(self.loader)
         return not sought and has_state(self.loader)
 
     def load_state(self, holder: Any, end: PassEnd) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.loaders.passes import Passes
 from lightning_data.objects.copies import shallow_copy
-from lightning_data.objects.parts import epoch_setters_in, has_own_iter
-from lightning_data.workers.config import LoaderPass, WorkerConfig
+from lightning_data.objects.parts import epoch_setters_in, overrides_iter
+from lightning_data.workers.config import WorkerConfig
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.processes.pool import started_here, stop_workers
 from lightning_data.workers.processes.shipping import LoaderIterator, Restarted
@@ -30,7 +30,7 @@ def original_of(loader: Any) -> Any:
     return getattr(loader, "__dict__", {}).get(_ORIGINAL, loader)
 
 
-def has_own_iterator(loader: object) -> bool:
+def overrides_get_iterator(loader: object) -> bool:
     return getattr(type(loader), MAKE_ITERATOR) is not getattr(DataLoader, MAKE_ITERATOR)
 
 
@@ -45,26 +45,6 @@ def retire_iterators(loader: object) -> None:
         if not isinstance(held, Restarted | RankLoaderIter) and started_here(held):
             vars(loader)[name] = Restarted.like(held)
             stop_workers(held)
-
-
-class Passes:
-    """Hands the pass that a reader has armed to the next iterator. Code that iterates by itself gets a spare one."""
-
-    def __init__(self, listeners: EpochListeners) -> None:
-        self.listeners = listeners
-        self.armed: LoaderPass | None = None
-        self.latest = LoaderPass()
-
-    def take(self) -> LoaderPass:
-        armed, self.armed = self.armed, None
-        return armed or self.spare()
-
-    def spare(self) -> LoaderPass:
-        settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
-        return LoaderPass(settings, self.listeners.parts)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "armed": None, "latest": LoaderPass(self.latest.settings, self.latest.listeners)}
 
 
 class RankCopy:
@@ -134,7 +114,7 @@ class RankCopy:
     def looks_alike(self) -> bool:
         """It has the original's samplers, and no code of a subclass keeps a state in it."""
         own, theirs = vars(self.loader), vars(self.original)
-        return not has_own_iter(self.loader) and all(own.get(name) is theirs.get(name) for name in _SAMPLERS)
+        return not overrides_iter(self.loader) and all(own.get(name) is theirs.get(name) for name in _SAMPLERS)
 
     def follow_original(self) -> None:
         """Takes over what the user has set on the original since."""
@@ -151,12 +131,6 @@ class RankCopy:
             if isinstance(held, RankLoaderIter):
                 held.rewind()
 
-    def arm(self, link: LoaderPass) -> None:
-        self.passes.armed = self.passes.latest = link
-
-    def disarm(self) -> None:
-        self.passes.armed = None
-
     def stop_workers(self) -> None:
         for iterator in list(self._made):
             if isinstance(iterator, RankLoaderIter) or not getattr(iterator, "_shutdown", False):  # torch's own note
@@ -167,6 +141,7 @@ class RankCopy:
     def release(self) -> None:
         """Leaves a loader that still works, but holds no processes and no cycle that would keep its dataset alive."""
         self.stop_workers()
+        self.passes.release()
         vars(self.loader).pop(MAKE_ITERATOR, None)
 
     def __getstate__(self) -> dict[str, Any]:

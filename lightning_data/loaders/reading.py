@@ -36,7 +36,7 @@ class LoaderReader:
 
     def start(self) -> None:
         if self._loader.copy is not None:
-            self._loader.copy.arm(self.link)
+            self._loader.copy.passes.arm(self.link)
         started = perf_counter()
         with self._starting_workers():
             self._iterator = iter(self._loader.outer)
@@ -67,7 +67,7 @@ class LoaderReader:
             with self._starting_workers():
                 return next(self._iterator)
         except StopIteration:
-            if (error := self.link.error) is not None and self._loader.outer is not self._loader.loader:
+            if (error := self.link.results.error) is not None and self._loader.outer is not self._loader.loader:
                 raise error from error.__cause__  # XLA's wrapper swallows it and just ends
             raise
         finally:
@@ -77,13 +77,14 @@ class LoaderReader:
 
     def close(self, keep_workers: bool = False) -> None:
         """Keeps the iterator: a generator's clean-up must wait, as the step has yet to use its last batch."""
-        loader, self.link.delivered = self._loader, None
+        loader = self._loader
+        self.link.results.stop_keeping_deliveries()
         if loader.outer is not loader.loader:
             # XLA's iterator has threads that read on, into our next pass, and no public way to end them.
             if close := getattr(getattr(self._iterator, "_loader", None), "close", None):
                 close()
         if loader.copy is not None:
-            loader.copy.disarm()
+            loader.copy.passes.disarm()
             keep_workers |= loader.copy.keeps(self._iterator)
         keep_workers |= getattr(loader.outer, "persistent_workers", False)
         if isinstance(self._iterator, LoaderIterator) and not keep_workers:

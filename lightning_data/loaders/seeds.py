@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.randomness.generators import BorrowedGenerators
 from lightning_data.ranks.base import Ranks
@@ -28,12 +28,14 @@ class EpochSeeds:
     lasting: int = 0  # the same in every epoch, for orders that run on from one to the next
 
     def for_sampler(self, epoch: int, cycle: int) -> BorrowedGenerators:
-        seeds = [mix(str(state), cycle) for state in self.states] if cycle else []
+        seeds = [derive_seed(str(state), cycle) for state in self.states] if cycle else []
         return BorrowedGenerators(self.held, None if cycle else self.states, seeds)
 
     def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
         """Generators that the user seeded alike stay alike, as for zipped streams. One that is used twice does not."""
-        return [mix(str(state), use, cycle, stage) for state, use in zip(self.states, uses(self.held), strict=True)]
+        return [
+            derive_seed(str(state), use, cycle, stage) for state, use in zip(self.states, uses(self.held), strict=True)
+        ]
 
 
 def uses(held: Sequence[Any]) -> list[int]:
@@ -100,4 +102,4 @@ class LoaderSeeds:
 
 
 def _following(state: Any) -> int:
-    return mix(str(state), "next")
+    return derive_seed(str(state), "next")

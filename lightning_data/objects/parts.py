@@ -71,7 +71,7 @@ def is_torch_loader(value: object) -> TypeGuard[DataLoader[Any]]:
     return issubclass(type(value), DataLoader) and "collate_fn" in vars(value)
 
 
-def has_own_iter(loader: Any) -> bool:
+def overrides_iter(loader: Any) -> bool:
     return type(loader).__iter__ is not DataLoader.__iter__
 
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data.order.keys import mix, nth, nth_of_each
+from lightning_data.order.keys import derive_seed, nth, nth_of_each
 
 Indices = NDArray[np.int64]
 
@@ -42,12 +42,12 @@ class Computed(Order):
         if self.replacement:
             return (nth_of_each(self.key, positions.astype(np.uint64)) % np.uint64(self.size)).astype(np.int64)
         if self.length <= self.size:
-            return permute(positions, self.size, mix(self.key, 0))
+            return permute(positions, self.size, derive_seed(self.key, 0))
         laps, within = np.divmod(positions, self.size)
         indices = np.empty_like(positions)
         for lap in np.unique(laps):
             chosen = laps == lap
-            indices[chosen] = permute(within[chosen], self.size, mix(self.key, int(lap)))
+            indices[chosen] = permute(within[chosen], self.size, derive_seed(self.key, int(lap)))
         return indices
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from lightning_data.ranks.store import Board
+    from lightning_data.ranks.store_exchange import StoreExchange
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Ranks:
 
     rank = 0
     size = 1
-    board: "Board | None" = None
+    exchange: "StoreExchange | None" = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves  # torch's own way through nested lists
 
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 
 # For each, the argument whose sizes must be the same on all ranks.
 _COLLECTIVES = {
@@ -61,4 +61,4 @@ def _kernel(name: str, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) ->
 def _digest(name: str, args: tuple[Any, ...]) -> int:
     place = _COLLECTIVES[name]
     tensors = [] if place is None else tree_leaves(args[place])
-    return mix(name, *(f"{tensor.numel()} {tensor.dtype}" for tensor in tensors))
+    return derive_seed(name, *(f"{tensor.numel()} {tensor.dtype}" for tensor in tensors))

@@ -18,7 +18,7 @@ from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.collectives import Listener, watching_collectives
 from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
 from lightning_data.ranks.network import new_gloo_group
-from lightning_data.ranks.store import Board
+from lightning_data.ranks.store_exchange import StoreExchange
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ class DistributedRanks(Ranks):
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
         self._store = dist.PrefixStore(f"lightning_data/{name}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
-        self.board = Board(self._store, self.rank, self.size, seconds, self._alarm)
-        self._group: Any = new_gloo_group(self.board, timeout)
+        self.exchange = StoreExchange(self._store, self.rank, self.size, seconds, self._alarm)
+        self._group: Any = new_gloo_group(self.exchange, timeout)
         self._waits = 0
         self._local = connect_locally(self, seconds)
 

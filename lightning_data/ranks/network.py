@@ -15,7 +15,7 @@ import psutil
 import torch.distributed as dist
 
 from lightning_data.objects.notes import add_note
-from lightning_data.ranks.store import Board
+from lightning_data.ranks.store_exchange import StoreExchange
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 _PATIENCE = 15.0  # seconds for one connection
@@ -25,10 +25,10 @@ _CURE = (
 )
 
 
-def new_gloo_group(board: Board, timeout: timedelta | None) -> Any:
+def new_gloo_group(exchange: StoreExchange, timeout: timedelta | None) -> Any:
     """A collective. The user's choice of interface stands."""
-    given, routed = os.environ.get(_VARIABLE), _routed_interface(board)
-    _check_connections(board, given.split(",")[0] if given else routed)
+    given, routed = os.environ.get(_VARIABLE), _routed_interface(exchange)
+    _check_connections(exchange, given.split(",")[0] if given else routed)
     try:
         if routed and not given:
             os.environ[_VARIABLE] = routed
@@ -41,10 +41,10 @@ def new_gloo_group(board: Board, timeout: timedelta | None) -> Any:
             os.environ.pop(_VARIABLE, None)
 
 
-def _routed_interface(board: Board) -> str | None:
+def _routed_interface(exchange: StoreExchange) -> str | None:
     """The one that leads to ``MASTER_ADDR``. On the master, whose name may be loopback, to another host."""
     own = _address_towards(os.environ.get("MASTER_ADDR"))
-    outward = [each for each in board.exchange("addresses", own) if each and not ip_address(each).is_loopback]
+    outward = [each for each in exchange.exchange("addresses", own) if each and not ip_address(each).is_loopback]
     if outward and own not in outward:
         own = _address_towards(outward[0])
     return next(
@@ -62,24 +62,24 @@ def _address_towards(host: str | None) -> str | None:
     return None
 
 
-def _check_connections(board: Board, interface: str | None) -> None:
+def _check_connections(exchange: StoreExchange, interface: str | None) -> None:
     """Each rank calls the next. All raise if one cannot."""
     fault, place = "", None
     with ExitStack() as stack:
         try:
             place = None if interface is None else stack.enter_context(_listen(interface)).getsockname()[:2]
         except OSError as error:
-            fault = f"rank {board.rank} cannot listen on the interface {interface!r} ({error})"
-        following = (board.rank + 1) % board.size
-        if target := board.exchange("listening", place)[following]:
+            fault = f"rank {exchange.rank} cannot listen on the interface {interface!r} ({error})"
+        following = (exchange.rank + 1) % exchange.size
+        if target := exchange.exchange("listening", place)[following]:
             try:
                 socket.create_connection(tuple(target), _PATIENCE).close()
             except OSError as error:
-                fault = fault or f"rank {board.rank} cannot reach rank {following} at {target[0]} ({error})"
-        faults = list(filter(None, board.exchange("faults", fault)))
+                fault = fault or f"rank {exchange.rank} cannot reach rank {following} at {target[0]} ({error})"
+        faults = list(filter(None, exchange.exchange("faults", fault)))
     if faults:
         with suppress(RuntimeError):  # the store lives in a process that is about to raise, once all have read it
-            board.exchange("told", None)
+            exchange.exchange("told", None)
         raise ConnectionError(f"The ranks cannot connect to each other: {'; '.join(faults[:4])}. {_CURE}")
 
 

@@ -9,16 +9,16 @@ import threading
 from collections import Counter
 
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.store import Board
+from lightning_data.ranks.store_exchange import StoreExchange
 
 _NOTHING: frozenset[str] = frozenset()
 
 
 class Requests:
-    """Ranks without a ``board`` agree only where they `meet`."""
+    """Ranks without a ``exchange`` agree only where they `meet`."""
 
-    def __init__(self, ranks: Ranks, board: Board | None = None) -> None:
-        self._ranks, self._board = ranks, board
+    def __init__(self, ranks: Ranks, exchange: StoreExchange | None = None) -> None:
+        self._ranks, self._exchange = ranks, exchange
         self._asked: Counter[str] = Counter()
         self._granted: Counter[str] = Counter()  # a signal that reaches the ranks at different times counts once
         self._lock = threading.Lock()
@@ -39,13 +39,13 @@ class Requests:
         Points that are not passed ``by_all`` must be followed by one that is, with no collective that only some begin.
         """
         point = (self._passed[0] + 1, 0) if by_all else (self._passed[0], self._passed[1] + 1)
-        if self._board is None:
+        if self._exchange is None:
             return self._grant(frozenset(self._open())) if self._asked and self._ranks.size == 1 else _NOTHING
         with self._lock:
             if self._asked and self._open():
-                self._answer(self._board)
+                self._answer(self._exchange)
             if self._answered and self._agreed is None:
-                counts, wishes = zip(*self._board.read(f"requests/{self._round}"), strict=True)
+                counts, wishes = zip(*self._exchange.read(f"requests/{self._round}"), strict=True)
                 self._agreed = tuple(max(counts)), frozenset().union(*wishes)
             self._passed = point
             if self._agreed is None or point <= self._agreed[0]:
@@ -57,10 +57,10 @@ class Requests:
         if not self._ranks.all_reduce_max([bool(self._open())])[0]:
             return _NOTHING
         asked = frozenset().union(*self._ranks.gather(self._open()))
-        if self._board is None:
+        if self._exchange is None:
             return self._grant(asked)
         with self._lock:
-            self._answer(self._board)
+            self._answer(self._exchange)
         due = self.passing()
         return due | self._grant(asked - due)
 
@@ -72,14 +72,14 @@ class Requests:
         self._granted.update(due)
         return due
 
-    def _answer(self, board: Board) -> None:
+    def _answer(self, exchange: StoreExchange) -> None:
         if not self._answered:
             self._answered = True
-            board.post(f"requests/{self._round}", [self._passed, self._open()])
+            exchange.post(f"requests/{self._round}", [self._passed, self._open()])
 
     def answer_others(self) -> None:
-        """For the board's thread."""
-        if self._board is not None and self._board.first(f"requests/{(seen := self._round)}") is not None:
+        """For the exchange's thread."""
+        if self._exchange is not None and self._exchange.first(f"requests/{(seen := self._round)}") is not None:
             with self._lock:
                 if seen == self._round:
-                    self._answer(self._board)
+                    self._answer(self._exchange)

@@ -7,7 +7,7 @@ from lightning_data.checkpoint import envelope, version_1
 from lightning_data.checkpoint.format import RunRecord
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.names import CheckpointsBase
-from lightning_data.trainer.resuming import LoadedDataModule, Resuming
+from lightning_data.trainer.restorer import LoadedDataModule, TrainerRestorer
 from lightning_data.trainer.saving import absent_ranks, state_of
 
 _DISCARD = (
@@ -23,8 +23,8 @@ class CheckpointsMixin(CheckpointsBase):
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         adapter = adapter_of(self.trainer)
         fit, state = adapter.fit_loop, None
-        if not weights_only and fit.resuming is not None:  # nothing has happened since it was loaded
-            state = envelope.seal(fit.resuming.record)
+        if not weights_only and fit.restorer is not None:  # nothing has happened since it was loaded
+            state = envelope.seal(fit.restorer.record)
         elif not weights_only and adapter.trainer._launching_fit:
             state = envelope.seal({"next": None})
         elif not weights_only:
@@ -75,7 +75,7 @@ class CheckpointsMixin(CheckpointsBase):
                 state = version_1.run_record(state, after_validation=validated)
             _warn_of_losses(adapter, state)
             _warn_of_deepspeed(adapter, state)
-            adapter.fit_loop.resuming = Resuming(adapter, state, datamodule)
+            adapter.fit_loop.restorer = TrainerRestorer(adapter, state, datamodule)
 
 
 def _warn_of_stock(adapter: Adapter) -> None:

@@ -33,7 +33,7 @@ class Preemption:
         """Once the ranks exist."""
         if self._adapter is not None:
             run = self._adapter.run
-            self.requests = Requests(run.ranks, run.ranks.board)
+            self.requests = Requests(run.ranks, run.ranks.exchange)
             run.watchers.append(self.requests.answer_others)
 
     def look(self, by_all: bool = True) -> None:

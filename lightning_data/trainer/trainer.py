@@ -187,7 +187,7 @@ class TrainerMixin(TrainerBase):
     def _sum_up(self) -> None:
         """A collective. Every rank gets all ranks' states, for checkpoints after the run, and the whole report."""
         adapter, fit = self._data_adapter, self._data_adapter.fit_loop
-        if self.state.fn == "fit" and fit.resuming is None and fit.tracker is not None:
+        if self.state.fn == "fit" and fit.restorer is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)
         rows = self.data_connector._report_run(adapter.run.ranks)
         self._report_rows = rows if self.local_rank == 0 else None

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_data.options import DataOptions
+from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.report.stats import LoaderStats
-from lightning_data.workers.bad_samples.ledger import Ledger
+from lightning_data.workers.bad_samples.ledger import BadSampleLog
 from lightning_data.workers.bad_samples.mending import Repair
 from lightning_data.workers.processes.handover import Handover
 from lightning_data.workers.transport.cuda import CudaFeed
@@ -28,7 +28,8 @@ class WorkerConfig:
     wrap_init: Callable[[Any], Any] | None = None
     static: bool = False  # workers that we keep would load what new ones do
     feed: CudaFeed | None = None
-    ledger: Ledger | None = None  # if samples may be bad
+    ledger: BadSampleLog | None = None  # if samples may be bad
+    caller: Caller = TRAINER
     handover: Handover = field(default_factory=Handover)
 
 
@@ -76,15 +77,32 @@ class Delivery(NamedTuple):
 
 
 @dataclass(eq=False)
+class PassResults:
+    """What the iterator that serves a pass reports to the pass's reader, beside the batches."""
+
+    deliveries: deque[Delivery] | None = None  # those that the reader has yet to look at; None if it wants none
+    dropped: int = 0  # samples of a stream that ``drop_last`` has cut off
+    repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
+    error: Exception | None = None  # some wrappers swallow it
+
+    def add(self, delivery: Delivery) -> None:
+        if self.deliveries is not None:
+            self.deliveries.append(delivery)
+
+    def stop_keeping_deliveries(self) -> None:
+        self.deliveries = None
+
+
+@dataclass(frozen=True, eq=False)
 class LoaderPass:
-    """Links one pass's reader with the iterator that serves it, across whatever code of the user's lies between."""
+    """One pass over a loader, as its reader asks for it.
+
+    Code of the user's may lie between the reader and the iterator that serves the pass, so this is all that they share.
+    """
 
     settings: PassSettings = field(default_factory=PassSettings)
     listeners: Sequence[Any] = ()  # the parts of the dataset that have `set_epoch`
     requests: Callable[[bool], Iterator[FetchRequest]] | None = None  # the flag allows arrays of indices
-    delivered: deque[Delivery] | None = None  # if the reader wants to know
     most: int | None = None  # batches that the reader will take
     guess_next: "Callable[[], LoaderPass] | None" = None  # if the order can be known ahead
-    dropped: int = 0
-    repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
-    error: Exception | None = None  # some wrappers swallow it
+    results: PassResults = field(default_factory=PassResults)

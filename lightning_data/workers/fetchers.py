@@ -11,7 +11,7 @@ import numpy as np
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import generators_in
-from lightning_data.order.keys import mix, nth
+from lightning_data.order.keys import derive_seed, nth
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
 from lightning_data.workers.bad_samples.mending import may_skip
@@ -219,7 +219,7 @@ class StreamFetcher(Fetcher):
         if self.worker is not None and self.persistent:
             # What `worker_init_fn` seeded goes on counting, but a pass no longer depends on those before it.
             self._salt = fingerprint(RngState.take()) if self._salt is None else self._salt
-            seed_globals(mix(self._salt, settings.seed))
+            seed_globals(derive_seed(self._salt, settings.seed))
         self.begin_pass(settings)
         self._pass = self._read(settings)
 

@@ -208,11 +208,10 @@ class RankLoaderIter(LoaderIterator):
         except StopIteration:
             raise
         except Exception as error:
-            self._pass.error = error
+            self._pass.results.error = error
             raise
         self._num_yielded += 1
-        if self._pass.delivered is not None:
-            self._pass.delivered.append(delivery)
+        self._pass.results.add(delivery)
         return delivery.batch
 
     def _next(self) -> Delivery:

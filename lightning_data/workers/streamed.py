@@ -43,7 +43,7 @@ class StreamLoaderIter(RankLoaderIter):
                 if not isinstance(batch, Dropped):
                     after = StreamState(tuple(self._states), (worker + 1) % len(self._states))
                     return Delivery(batch, samples, after, sources)
-                self._pass.dropped += samples * (not self._behind)
+                self._pass.results.dropped += samples * (not self._behind)
         if not self._outlives_passes and self._parts.num_workers:
             self._inner.stop_soon()
         raise StopIteration

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_data.order.computed import Computed, permute
-from lightning_data.order.keys import mix, nth, nth_of_each
+from lightning_data.order.keys import derive_seed, nth, nth_of_each
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 1000, 2**16, 2**16 + 1, 2**18 + 1])
@@ -29,7 +29,7 @@ def test_large_shuffle_has_no_trend_and_no_neighbours():
 
 
 def test_small_shuffle_reaches_every_permutation():
-    assert len({tuple(permute(np.arange(4), 4, mix(seed))) for seed in range(400)}) == 24
+    assert len({tuple(permute(np.arange(4), 4, derive_seed(seed))) for seed in range(400)}) == 24
 
 
 def test_more_samples_than_indices_use_each_equally():
@@ -46,8 +46,8 @@ def test_replacement_repeats():
 def test_values_that_checkpoints_depend_on_never_change():
     assert nth(0, 0) == 0xE220A8397B1DCDAF  # the first output of SplitMix64
     assert nth_of_each(5, np.arange(3, dtype=np.uint64)).tolist() == [nth(5, i) for i in range(3)]
-    assert mix(1, 0) != mix(0, 1)
-    assert [mix(1, "order"), *permute(np.arange(3), 100, 1), *permute(np.arange(3), 10**9, 1)] == [
+    assert derive_seed(1, 0) != derive_seed(0, 1)
+    assert [derive_seed(1, "order"), *permute(np.arange(3), 100, 1), *permute(np.arange(3), 10**9, 1)] == [
         4764700062968986441,
         98,
         67,

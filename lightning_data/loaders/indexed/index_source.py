@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_data.objects.copies import trial_copy
-from lightning_data.objects.parts import has_own_iter, is_sampler
+from lightning_data.objects.parts import is_sampler, overrides_iter
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class IndexSource:
 def index_source(loader: DataLoader[Any]) -> IndexSource:
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     whole, repeater = getattr(loader, slot), None
-    if has_own_iter(loader) and (name := _repeated_attribute(whole)):
+    if overrides_iter(loader) and (name := _repeated_attribute(whole)):
         whole, repeater = getattr(whole, name), (whole, name)
     plain = False
     if slot == "batch_sampler" and isinstance(whole, BatchSampler):

@@ -1,6 +1,8 @@
 """A pass that follows an order: each step is one batch, so it can begin anywhere and knows where it ends."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch.utils.data import DistributedSampler
@@ -14,6 +16,7 @@ from lightning_data.order.layout import BatchPlan, Layout, Tail
 from lightning_data.order.tails import Parts, cut_again
 from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.config import PassResults
 
 if TYPE_CHECKING:
     from lightning_data.loaders.indexed.loader import IndexedLoader
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 
 class OrderIterator(BatchIterator):
     """What the iterators over an order have in common."""
+
+    _keeps_deliveries = False
 
     def __init__(self, loader: "IndexedLoader", position: Position, tail: Tail | None = None) -> None:
         self._loader, self._order, self._stats = loader, loader.order, loader.context.stats
@@ -37,18 +42,19 @@ class OrderIterator(BatchIterator):
                 " at the same position, so it may repeat or miss samples. If the sampler's settings or weights change"
                 " during training, keep them in the checkpoint; if it shuffles, seed it.",
             )
-        self._position = position._replace(head=dealt.head, moved=False)
+        self._position = position._replace(head=dealt.head, restored_by_user=False)
         self._link(dealt.plans)
 
     def _link(self, plans: Iterator[BatchPlan]) -> None:
         position, dealt = self._position, self._dealt._replace(plans=plans)
         link, self._queue = self._loader.copy.passes.link(dealt, position.epoch, position.cycle, position.batches)
-        link.guess_next = self._loader.guess_after(position, self._tail)
+        results = PassResults(deque() if self._keeps_deliveries else None)
+        link = replace(link, guess_next=self._loader.guess_after(position, self._tail), results=results)
         self._reader = LoaderReader(self._loader, link)
 
     def _as_loaded(self, plan: BatchPlan, number: int) -> BatchPlan:
         """The plan of batch ``number``, after what was done about its bad samples."""
-        if (repair := self._reader.link.repairs.pop(number, None)) is None:
+        if (repair := self._reader.link.results.repairs.pop(number, None)) is None:
             return plan
         samples, own = len(repair.indices), plan.samples - plan.repeats
         self._stats.dropped += max(plan.samples - samples, 0) * (not plan.replay)
@@ -60,7 +66,7 @@ class OrderIterator(BatchIterator):
 
     def _has_gone(self, number: int) -> bool:
         """Whether the loader has passed over this batch, since all its samples are bad."""
-        return (repair := self._reader.link.repairs.get(number)) is not None and not repair.indices
+        return (repair := self._reader.link.results.repairs.get(number)) is not None and not repair.indices
 
     def _count_end(self, plan: BatchPlan) -> None:
         """What the last step drops, and what a `DistributedSampler` of the user's has added or dropped."""
@@ -109,7 +115,7 @@ class IndexedIterator(OrderIterator):
         self._most = length if length is not None and steps is not None and length < steps else None
         self._deal(order.deal(position, self._tail, lazy=self._lazy))
         self.reads_ahead = loader.leaves_out  # its last batch may go
-        self.level = (ranks.size == 1 or self._compare(ranks)) and not loader.leaves_out
+        self.equal_steps = (ranks.size == 1 or self._compare(ranks)) and not loader.leaves_out
 
     def _compare(self, ranks: Ranks) -> bool:
         order = self._order
@@ -126,7 +132,7 @@ class IndexedIterator(OrderIterator):
         return alike and (order.dealt or order.is_computed or type(order.sampler) is DistributedSampler)
 
     def limit(self, batches: int) -> None:
-        self._reader.link.most = max(batches, 0)
+        self._reader.link = replace(self._reader.link, most=max(batches, 0))
 
     def upcoming(self) -> BatchPlan | None:
         """Also a step in which only other ranks have a batch."""
@@ -151,7 +157,7 @@ class IndexedIterator(OrderIterator):
                 f" {self._loader.name}, while its sampler had more. Give it a `__len__` that says how many batches it"
                 " yields."
             ) from None
-        if self._reader.link.repairs:
+        if self._reader.link.results.repairs:
             self._pass_over_gone()
         plan, position = self._advance(), self._position
         last = plan.last or position.batches == self._most or not (self._lazy or self._has_batch())

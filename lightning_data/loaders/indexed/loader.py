@@ -21,8 +21,8 @@ from lightning_data.loaders.reading import progress_bar
 from lightning_data.loaders.samplers.base import is_stateless
 from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.loaders.seeds import LoaderSeeds
-from lightning_data.objects.parts import epoch_listeners_in, generators_in, has_own_iter, length_of, samplers_in
-from lightning_data.order.keys import mix
+from lightning_data.objects.parts import epoch_listeners_in, generators_in, length_of, overrides_iter, samplers_in
+from lightning_data.order.keys import derive_seed
 from lightning_data.order.layout import Tail
 from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
@@ -53,7 +53,7 @@ class IndexedLoader(PreparedLoader):
     @property
     def predictable(self) -> bool:
         """Each step of the order comes out as one batch, so the end is known without reading ahead."""
-        if has_own_iter(self.loader) or (self.keeps_own_state and self.context.stage == "train"):
+        if overrides_iter(self.loader) or (self.keeps_own_state and self.context.stage == "train"):
             return False
         if self.outer is self.loader:
             return True
@@ -87,7 +87,7 @@ class IndexedLoader(PreparedLoader):
         self._set_order_epoch(epoch)
         if datasets:
             self.listeners.watch(epoch_listeners_in(self.dataset))
-            self.listeners.tell(epoch, mix(self.seeds.seed, "set_epoch", epoch))
+            self.listeners.call_set_epoch(epoch, derive_seed(self.seeds.seed, "set_epoch", epoch))
 
     def _set_order_epoch(self, epoch: int) -> None:
         self.order.use_seeds(self.seeds.read())
@@ -167,7 +167,8 @@ class IndexedLoader(PreparedLoader):
         taken = {id(each) for other in others for each in other._dataset_generators().values()}
         digests = {path: generators.digest(each) for path, each in own.items()}
         return {
-            path: mix(each, self.context.salt) if id(own[path]) in taken else each for path, each in digests.items()
+            path: derive_seed(each, self.context.salt) if id(own[path]) in taken else each
+            for path, each in digests.items()
         }
 
     def generators(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from lightning_data.order.computed import Computed, Indices, Order
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 
 
 class ComputedSampler(Sampler[int], ABC):
@@ -27,7 +27,7 @@ class ComputedSampler(Sampler[int], ABC):
 
 
 def order_key(seed: int, epoch: int, cycle: int) -> int:
-    return mix(seed, "order", epoch, cycle)
+    return derive_seed(seed, "order", epoch, cycle)
 
 
 def computed_order(sampler: Any, seed: int = 0, epoch: int = 0, cycle: int = 0) -> Order | None:

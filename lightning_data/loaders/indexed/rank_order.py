@@ -24,7 +24,7 @@ from lightning_data.objects.copies import trial_copy
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import follows_epochs, samplers_in
 from lightning_data.order.dealing import count_steps, deal
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.order.layout import BatchPlan, Layout, Tail, is_batch
 from lightning_data.order.tails import opening_size
 from lightning_data.workers.bad_samples.mending import plain_index
@@ -144,8 +144,10 @@ class RankOrder:
         if listeners := list(filter(follows_epochs, samplers)):
             with run.isolated():
                 ours = [each for each in listeners if isinstance(each, SeededSampler) and self._evaluates]
-                self._context.epoch_calls.tell(ours, 0)
-                self._context.epoch_calls.tell([each for each in listeners if all(each is not o for o in ours)], epoch)
+                self._context.epoch_calls.call_set_epoch(ours, 0)
+                self._context.epoch_calls.call_set_epoch(
+                    [each for each in listeners if all(each is not o for o in ours)], epoch
+                )
 
     @property
     def _evaluates(self) -> bool:
@@ -160,7 +162,7 @@ class RankOrder:
     def _seed_ours(self, sampler: Any, cycle: int) -> None:
         for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
             if isinstance(part, SeededSampler):
-                part._follow(mix(self.seeds.lasting, number, cycle), mix(str(self.seeds.states), cycle))
+                part._follow(derive_seed(self.seeds.lasting, number, cycle), derive_seed(str(self.seeds.states), cycle))
 
     def prefix(self) -> int:
         """A digest of how the order begins, taken from a copy of the sampler."""
@@ -207,7 +209,7 @@ class RankOrder:
         known = position.head if position.batches else None
         head, digest = _head(entries, _HEAD if length is None else min(_HEAD, self.layout.span), known)
         order = chain(head, list(entries) if eager and run.length() is not None else entries)
-        if position.moved and known not in (None, digest):  # it begins where the checkpoint was taken
+        if position.restored_by_user and known not in (None, digest):  # it begins where the checkpoint was taken
             plans = (plan._replace(end=plan.end + start) for plan in deal(order, self.layout, tail, 0, length))
             return DealtPass(plans, known, run, spares)
         return DealtPass(deal(order, self.layout, tail, start, length), digest, run, spares)

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from lightning_data.loaders.indexed.index_passes import IndexPasses
+from lightning_data.loaders.rank_copy import overrides_get_iterator
+from lightning_data.objects.copies import shallow_copy
+from lightning_data.objects.parts import overrides_iter
 from lightning_data.workers.config import Delivery
 from lightning_data.workers.fetchers import SeededIndices
-
-if TYPE_CHECKING:
-    from lightning_data.loaders.indexed.indexed_copy import IndexPasses
 
 
 class StandIn:
     """This rank's share of what the loader's index source yields. It has the attributes of the user's sampler."""
 
     _original: Any
-    _passes: "IndexPasses"
+    _passes: IndexPasses
 
-    def __init__(self, original: Any, passes: "IndexPasses", **own: Any) -> None:
+    def __init__(self, original: Any, passes: IndexPasses, **own: Any) -> None:
         vars(self).update(own, _original=original, _passes=passes)
 
     def __getattr__(self, name: str) -> Any:
@@ -38,8 +39,7 @@ class StandIn:
     def __iter__(self) -> Iterator[Any]:
         link = self._passes.take()  # in a generator, because torch makes iterators that it never reads
         for request in link.requests(False) if link.requests else ():
-            if link.delivered is not None:
-                link.delivered.append(Delivery(None))
+            link.results.add(Delivery(None))
             yield request.indices
 
     def __len__(self) -> int:
@@ -103,3 +103,33 @@ class SeededBatches(StandIn):
 
     def load_state_dict(self, state: Any) -> None:
         pass
+
+
+def put_in_stand_ins(loader: DataLoader[Any], passes: IndexPasses) -> None:
+    order, own = passes.order, vars(loader)
+    source = order.source
+    if own.get("sampler") is source.sampler:
+        own["sampler"] = order.sampler
+    if not order.dealt and not overrides_iter(loader) and not overrides_get_iterator(loader):
+        if not order.split_on_stock:
+            return  # only our iterator reads them
+        if source.batcher is not None:  # all batches are this rank's, so the user's class can make them
+            own["batch_sampler"] = order.batcher = shallow_copy(source.batcher)
+            order.batcher.sampler = RankSampler(order.sampler, passes)
+            own["sampler"] = order.batcher.sampler if own["sampler"] is order.sampler else own["sampler"]
+            return
+    whole: StandIn
+    if source.slot == "sampler":
+        whole = RankSampler(order.sampler, passes)
+    else:
+        inner = order.sampler if source.batcher is not None else getattr(source.whole, "sampler", None)
+        parts = {} if inner is None else {"sampler": RankSampler(inner, passes)}
+        kind = RankBatchSampler if isinstance(source.whole, BatchSampler) else StandIn
+        whole = kind(source.whole, passes, **parts)
+        if parts and own.get("sampler") is inner:
+            own["sampler"] = parts["sampler"]
+    own[source.slot] = whole
+    if source.repeater is not None:  # the loader reads its length through it
+        wrapper, name = source.repeater
+        endless = own[source.slot] = shallow_copy(wrapper)
+        vars(endless)[name] = whole

@@ -1,6 +1,5 @@
 """A pass over an order through code that may make more or fewer batches than steps, as a subclass's ``__iter__``."""
 
-from collections import deque
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -8,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.indexed.iterator import OrderIterator
 from lightning_data.loaders.position import PassEnd, Position
-from lightning_data.loaders.rank_copy import has_own_iterator
+from lightning_data.loaders.rank_copy import overrides_get_iterator
 from lightning_data.loaders.reading import ended_early, progress_bar
 from lightning_data.objects.containers import likely_rows
-from lightning_data.objects.parts import has_own_iter
+from lightning_data.objects.parts import overrides_iter
 from lightning_data.order.keys import nth
 from lightning_data.order.layout import BatchPlan
 from lightning_data.randomness.global_rng import SeededRng
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 class SubclassIterator(OrderIterator):
     """It seeks as long as each step has given one batch. After that, a resume reads and skips."""
 
-    reads_ahead = True
+    reads_ahead = _keeps_deliveries = True
 
     def __init__(self, loader: "IndexedLoader", position: Position, ranks: Ranks) -> None:
         super().__init__(loader, position)
@@ -39,14 +38,14 @@ class SubclassIterator(OrderIterator):
     def _begin(self) -> None:
         target, order = self._target, self._order
         self._length, self._finished = self._loader.length(), False
-        start = target._replace(entries=0, moved=False) if target.entries is None else target
-        dealt = order.deal(start, order.tail, eager=has_own_iter(self._loader.loader))  # it may read from a thread
+        start = target._replace(entries=0, restored_by_user=False) if target.entries is None else target
+        dealt = order.deal(start, order.tail, eager=overrides_iter(self._loader.loader))  # it may read from a thread
         self._position = start
         self._deal(dealt)
         if target.entries is None:
             self._position = self._position._replace(batches=0)
             self._link(self._queue.remaining())
-        self._reader.link.delivered, self._fetched = deque(), self._position.batches
+        self._fetched = self._position.batches
 
     def __next__(self) -> Batch:
         batch = self._read() if self._reader.started else self._first()
@@ -89,7 +88,9 @@ class SubclassIterator(OrderIterator):
 
     def _seeded(self) -> AbstractContextManager[None]:
         """With the request's own seed, if this is the only seeding that the batch gets."""
-        self._scope.seed = nth(self._queue.key + (not has_own_iterator(self._loader.loader)), self._position.batches)
+        self._scope.seed = nth(
+            self._queue.key + (not overrides_get_iterator(self._loader.loader)), self._position.batches
+        )
         return self._scope
 
     def _read(self) -> Batch | None:
@@ -112,16 +113,16 @@ class SubclassIterator(OrderIterator):
 
     def _trace(self, data: Any) -> tuple[BatchPlan, bool]:
         """The batch's step, and whether it is certain that the loader has made one batch of each step so far."""
-        link, made = self._reader.link, None
-        if self._made and self._made[0] is data and not (link.delivered and link.delivered[0].batch is data):
+        results, made = self._reader.link.results, None
+        if self._made and self._made[0] is data and not (results.deliveries and results.deliveries[0].batch is data):
             self._echoes = True
             return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), False
         traced = self._reader.direct
-        if link.delivered:
-            made = link.delivered.popleft().batch
-            traced = traced or made is data or not link.delivered
+        if results.deliveries:
+            made = results.deliveries.popleft().batch
+            traced = traced or made is data or not results.deliveries
         if not traced:
-            link.delivered = None  # it would only grow
+            results.stop_keeping_deliveries()  # it would only grow
         plan = self._next_plan() if self._queue.claimed else None
         self._made = (data, plan.samples) if plan and made is data else None
         return (plan, traced) if plan is not None and plan.samples else (BatchPlan(None, likely_rows(data), 0), False)

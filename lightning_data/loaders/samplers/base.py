@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Sampler
 
 from lightning_data.loaders.indexed.orders import is_torchs
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 
 T = TypeVar("T")
 
@@ -23,8 +23,10 @@ class Draw(NamedTuple):
 class SeededSampler(Sampler[T], ABC):
     """Its order follows a seed and an epoch alone. The seed is torch's, until a run gives it its own."""
 
+    _sums_lengths = False  # a batch's samples have a common budget, and come in falling length
+
     def __init__(self) -> None:
-        self._draw = Draw(mix(torch.initial_seed()))
+        self._draw = Draw(derive_seed(torch.initial_seed()))
 
     @property
     def epoch(self) -> int:

@@ -18,7 +18,7 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import follows_epochs, generators_in, is_dataset, length_of
 from lightning_data.order.by_length import CHUNK, Buckets, Numbers
 from lightning_data.order.computed import Computed, Order
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators, digest
 
 _NAME = "LengthBatchSampler"
@@ -61,6 +61,7 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         most = 2**62 if max_batch_size is None else whole_number(max_batch_size, "max_batch_size", _NAME)
         values, self.sampler = _as_array(lengths), sampler
         self._buckets = Buckets.of(values, float(max_tokens), most, bool(padded))
+        self._sums_lengths = not padded
         self._too_long = np.flatnonzero(self._buckets.of_sample == 0)
         self._their_lengths = values[self._too_long]
         self._counted: tuple[object, int] | None = None
@@ -102,7 +103,9 @@ class LengthBatchSampler(SeededSampler[list[int]]):
     def _held(self, sampler: Any) -> tuple[list[Any], list[int]]:
         """Its generators, and their seeds for this epoch."""
         held, start = list(generators_in(sampler, skip=is_dataset).values()), self._draw.held
-        return held, [mix(digest(each) if start is None else start, at, self.epoch) for at, each in enumerate(held)]
+        return held, [
+            derive_seed(digest(each) if start is None else start, at, self.epoch) for at, each in enumerate(held)
+        ]
 
     def _pools(self, sampler: Any) -> Iterator[Numbers]:
         """What the sampler draws, in parts that are as large as the dataset, since it may be endless."""

@@ -10,7 +10,7 @@ from lightning_data.loaders.indexed.orders import ComputedSampler, chunks_of
 from lightning_data.loaders.samplers.base import SeededSampler, whole_number
 from lightning_data.loaders.weights import shares_of
 from lightning_data.order.computed import Indices, Order
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.order.mixed import Mix, Mixed
 
 _LISTED = 16  # sources whose shares a checkpoint lists; of more it holds a digest
@@ -68,7 +68,7 @@ class MixSampler(SeededSampler[int], ComputedSampler):
         return (index for chunk in chunks_of(self.order(self._draw.seed, self.epoch, 0)) for index in chunk.tolist())
 
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
-        return Mixed(self._mix, mix(seed, "mix", cycle), epoch)
+        return Mixed(self._mix, derive_seed(seed, "mix", cycle), epoch)
 
     def _go_on_from(self, earlier: Mix | None, epoch: int) -> Mix:
         self._mix = self._mix.after(earlier, epoch)
@@ -86,5 +86,5 @@ class MixSampler(SeededSampler[int], ComputedSampler):
 
     def _settings(self) -> dict[str, Any]:
         lists = {"mix_weights": list(self._mix.shares), "source_lengths": list(self._mix.sizes)}
-        brief = {name: each if len(each) <= _LISTED else mix(*each) for name, each in lists.items()}
+        brief = {name: each if len(each) <= _LISTED else derive_seed(*each) for name, each in lists.items()}
         return {**brief, "group_size": self._mix.group_size}

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.integers import stream_contents
 from lightning_data.loaders.position import PassEnd, Position
-from lightning_data.loaders.streams import resuming
+from lightning_data.loaders.streams import seeking
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
@@ -49,7 +49,7 @@ class StreamIterator(BatchIterator):
             if loader.state_holder is None and not (loader.continuous or isinstance(loader.outer, Sequence)):
                 self._contents = stream_contents(loader.parts())
         before = loader.held_iterators()
-        self._reader, batch = resuming.reach(loader, position, self._ranks)
+        self._reader, batch = seeking.reach(loader, position, self._ranks)
         replaced = before and not before.keys() & loader.held_iterators().keys()
         if replaced and sum(run.epochs for run in position.past) < 2:
             self._may_go_on, self._start = False, self._start._replace(past=())
@@ -94,7 +94,7 @@ class StreamIterator(BatchIterator):
 
     def _end(self, reader: StreamReader) -> PassEnd:
         loader, position = self._loader, reader.position
-        bookmark = resuming.last_bookmark(reader) if loader.keeps_stream_states else None
+        bookmark = seeking.last_bookmark(reader) if loader.keeps_stream_states else None
         holder = loader.state_holder if loader.keeps_own_state or reader.digest is not None else None
         return PassEnd(
             state=None if holder is None else SavedState(holder.state_dict()).dumps(),

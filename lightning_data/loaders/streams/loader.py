@@ -10,7 +10,7 @@ from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.seeds import LoaderSeeds
-from lightning_data.loaders.streams import resuming
+from lightning_data.loaders.streams import seeking
 from lightning_data.loaders.streams.iterator import StreamIterator
 from lightning_data.loaders.streams.sharding import sharded_in, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
@@ -21,15 +21,15 @@ from lightning_data.objects.parts import (
     datasets_in,
     follows_epochs,
     generators_in,
-    has_own_iter,
     has_state,
     is_dataset,
     is_plain_iterator,
     is_torch_loader,
+    overrides_iter,
     samplers_in,
 )
 from lightning_data.objects.walk import attributes
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import LoaderPass, PassSettings, StreamState
 
@@ -61,7 +61,7 @@ class StreamLoader(PreparedLoader):
     @property
     def keeps_stream_states(self) -> bool:
         """Whether the dataset has a state where the loader has none, which our iterator takes with each batch."""
-        ours = self.copy is not None and not has_own_iter(self.loader)
+        ours = self.copy is not None and not overrides_iter(self.loader)
         return ours and self.context.stage == "train" and has_state(self.stream)
 
     @property
@@ -105,13 +105,13 @@ class StreamLoader(PreparedLoader):
             self.copy.passes.order.start_epoch(epoch)
         elif not is_torch_loader(loader):
             samplers = samplers_in(getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None))
-            self.context.epoch_calls.tell(filter(follows_epochs, samplers), epoch)
+            self.context.epoch_calls.call_set_epoch(filter(follows_epochs, samplers), epoch)
         if datasets:
-            seed = mix(self.seeds.shared if self.splitters else self.seeds.seed, "set_epoch", epoch)
+            seed = derive_seed(self.seeds.shared if self.splitters else self.seeds.seed, "set_epoch", epoch)
             for splitter in self.splitters:
                 splitter.seed_set_epoch(seed)
             self.watch_listeners()
-            self.listeners.tell(epoch, seed)
+            self.listeners.call_set_epoch(epoch, seed)
 
     def seed_epoch(self, position: Position) -> Position:
         if self.copy is not None:
@@ -132,10 +132,10 @@ class StreamLoader(PreparedLoader):
         for number, splitter in enumerate(self.splitters):
             count = self.seeds.counts[number] if number < len(self.seeds.counts) else 0
             own, held = held[:count], held[count:]
-            seed, skip = mix(self.seeds.shared, number, epoch, cycle), position.stream.skipped[0]
+            seed, skip = derive_seed(self.seeds.shared, number, epoch, cycle), position.stream.skipped[0]
             splitter.begin_pass(seed, [each for each, _ in own], [each for _, each in own], skip)
         settings = PassSettings(
-            seed=mix(seeds.seed, 0 if seeds.drawn and self.workers else epoch, cycle),
+            seed=derive_seed(seeds.seed, 0 if seeds.drawn and self.workers else epoch, cycle),
             lasting_seed=self.seeds.seed if self.seeds.generator is None else self.seeds.generator.initial_seed(),
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
@@ -149,7 +149,7 @@ class StreamLoader(PreparedLoader):
         return StreamIterator(self, position, ranks)
 
     def catch_up(self, position: Position) -> None:
-        resuming.catch_up(self, position)
+        seeking.catch_up(self, position)
 
     def compare_ranks(self, ranks: Ranks) -> None:
         self.check.later_items(ranks)

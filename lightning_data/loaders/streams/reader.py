@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_data.loaders.batch import Batch
@@ -12,7 +13,7 @@ from lightning_data.objects.containers import likely_rows
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_torch_loader, length_of
 from lightning_data.randomness.global_rng import IsolatedRng
-from lightning_data.workers.config import Delivery, StreamState, WorkerState
+from lightning_data.workers.config import Delivery, PassResults, StreamState, WorkerState
 from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class StreamReader:
         self._loader, self._trains = loader, loader.context.stage == "train"
         batches = position.stream.skipped[1] if bookmark is None else bookmark.batches
         stream = position.stream._replace(bookmark=None)
-        self.position = position._replace(batches=batches, entries=None, stream=stream, moved=False)
+        self.position = position._replace(batches=batches, entries=None, stream=stream, restored_by_user=False)
         self.finished, self.asked, self.samples = False, 0, 0
         self.digest: int | None = None  # of the latest batch, if the stream has a state
         self.state = StreamState(())  # after that batch
@@ -51,7 +52,7 @@ class StreamReader:
         loader = self._loader
         own_state = loader.keeps_own_state and self._trains
         link = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
-        link.delivered = deque() if loader.copy is not None else None
+        link = replace(link, results=PassResults(deque() if loader.copy is not None else None))
         self._reader = LoaderReader(loader, link)
         self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # or our fetcher has one
         self._scope: AbstractContextManager[None] = nullcontext()
@@ -104,10 +105,10 @@ class StreamReader:
         return Batch(data, samples, self.position, self.at_length(), sources=delivery.sources)
 
     def _delivery(self, data: Any) -> Delivery:
-        link, loader = self._reader.link, self._loader
-        made = link.delivered.popleft() if link.delivered else Delivery(data, sources=self._drawn.take())
-        if not (self._reader.direct or made.batch is data or not link.delivered):
-            link.delivered = None  # it would only grow
+        results, loader = self._reader.link.results, self._loader
+        made = results.deliveries.popleft() if results.deliveries else Delivery(data, sources=self._drawn.take())
+        if not (self._reader.direct or made.batch is data or not results.deliveries):
+            results.stop_keeping_deliveries()  # it would only grow
         if self._keeper is None or loader.outer is not loader.loader:
             return made._replace(batch=data)
         saved = self._keeper.after_batch()
@@ -133,7 +134,7 @@ class StreamReader:
     @property
     def dropped(self) -> int:
         """What ``drop_last`` has cut off."""
-        loader, seen = self._loader.loader, self._reader.link.dropped
+        loader, seen = self._loader.loader, self._reader.link.results.dropped
         if is_torch_loader(loader) and loader.drop_last and self._whole and self.samples and self.at_length():
             return max(seen, (length_of(loader.dataset) or 0) - self.samples) * (not self._loader.continuous)
         return seen

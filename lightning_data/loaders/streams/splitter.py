@@ -10,46 +10,46 @@ from torch.utils.data import get_worker_info
 
 from lightning_data.loaders.streams.item_notes import ItemNotes
 from lightning_data.loaders.streams.native_splits import has_shard_method, is_one_pass_over_files, split_over_ranks
-from lightning_data.loaders.streams.striding import Place, Striding, WatchedInfo
+from lightning_data.loaders.streams.striding import ShardSpec, Striding, WatchedInfo
 from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, length_of
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import IsolatedRng, RngState, SeededRng
 from lightning_data.ranks.distributed import is_initialized
 
-_EPOCH, _EPOCH_SEED, _SEED, _SKIP, _BY_RANK, _HELD_SEEDS = range(6)  # places on the board
+_EPOCH, _EPOCH_SEED, _SEED, _SKIP, _BY_RANK, _HELD_SEEDS = range(6)  # places in the shared tensor
 
 
 class Splitter:
     def __init__(self, source: Any) -> None:
         self.source = source
-        self.place: Place | None = None
+        self.place: ShardSpec | None = None
         self.split_by_init = False  # a `worker_init_fn` has narrowed the source to its worker
         self.writes = 0
         self.notes: ItemNotes | None = None
         self.held: Sequence[Any] = ()  # the generators in the source that are seeded alike for all readers
         self._epoch: int | None = None
         self._native: Any = None
-        self._board: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
+        self._shared: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
         self._latest: Striding | None = None
         self.loaded: dict[str, Any] | None = None  # the state from which the next iteration goes on
 
-    def bind(self, place: Place) -> None:
-        if self._board is None:
+    def bind(self, place: ShardSpec) -> None:
+        if self._shared is None:
             self.notes = ItemNotes()
             with torch.inference_mode(False):  # it is written to outside it too
                 spare = [0] * len(generators_in(self.source))
-                self._board = torch.tensor([-1, 0, 0, 0, 1, *spare], device="cpu").share_memory_()
+                self._shared = torch.tensor([-1, 0, 0, 0, 1, *spare], device="cpu").share_memory_()
         if place != self.place:
             self.place, self._native = place, None
 
     def begin_pass(self, seed: int, held: Sequence[Any], held_seeds: Sequence[int], skip: int = 0) -> None:
         """The first ``skip`` items go to nobody."""
-        assert self._board is not None and self.notes is not None
-        board = self._board.numpy()
-        self.held = held[: len(board) - _HELD_SEEDS]
-        board[_SEED], board[_SKIP] = seed, skip
-        board[_HELD_SEEDS : _HELD_SEEDS + len(self.held)] = held_seeds[: len(self.held)]
+        assert self._shared is not None and self.notes is not None
+        shared = self._shared.numpy()
+        self.held = held[: len(shared) - _HELD_SEEDS]
+        shared[_SEED], shared[_SKIP] = seed, skip
+        shared[_HELD_SEEDS : _HELD_SEEDS + len(self.held)] = held_seeds[: len(self.held)]
         self.notes.forget_later()
 
     def split_again(self) -> None:
@@ -57,13 +57,13 @@ class Splitter:
         self._native = None
 
     def leave_ranks_alone(self) -> None:
-        assert self._board is not None
-        self._board[_BY_RANK] = 0
+        assert self._shared is not None
+        self._shared[_BY_RANK] = 0
 
-    def _where(self) -> Place:
+    def _where(self) -> ShardSpec:
         if self.place is None:
-            return Place(dist.get_rank(), dist.get_world_size()) if is_initialized() else Place()
-        if self._board is None or self._board[_BY_RANK]:
+            return ShardSpec(dist.get_rank(), dist.get_world_size()) if is_initialized() else ShardSpec()
+        if self._shared is None or self._shared[_BY_RANK]:
             return self.place
         return replace(self.place, rank=0, replicas=1, blocks=False, exact=False)
 
@@ -89,16 +89,16 @@ class Splitter:
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        if self._board is not None and get_worker_info() is None:
-            self._board[_EPOCH] = epoch
+        if self._shared is not None and get_worker_info() is None:
+            self._shared[_EPOCH] = epoch
         _tell(self.source, epoch)
         if self._native is not None and self._native is not self.source:
             _tell(self._native, epoch)
 
     def seed_set_epoch(self, seed: int) -> None:
-        """For workers that learn of a new epoch only from the board."""
-        assert self._board is not None
-        self._board[_EPOCH_SEED] = seed
+        """For workers that learn of a new epoch only from the shared tensor."""
+        assert self._shared is not None
+        self._shared[_EPOCH_SEED] = seed
 
     def length(self) -> int:
         place, stream = self._where(), self.stream()
@@ -114,31 +114,33 @@ class Splitter:
         return rounds * size + min(max(rest - place.rank * size, 0), size)
 
     def pass_seed(self) -> int:
-        if self._board is not None:
-            return int(self._board[_SEED])
+        if self._shared is not None:
+            return int(self._shared[_SEED])
         info = get_worker_info()  # outside our Trainer
-        return mix(info.seed - info.id) if info and self._where().replicas == 1 else mix(self._epoch or 0)
+        return (
+            derive_seed(info.seed - info.id) if info and self._where().replicas == 1 else derive_seed(self._epoch or 0)
+        )
 
     def items(self) -> Iterator[Any]:
-        info, place, board = get_worker_info(), self._where(), self._board
-        if info is not None and board is not None and board[_EPOCH] not in (-1, self._epoch or 0):
-            with SeededRng(int(board[_EPOCH_SEED])):
-                self.set_epoch(int(board[_EPOCH]))
+        info, place, shared = get_worker_info(), self._where(), self._shared
+        if info is not None and shared is not None and shared[_EPOCH] not in (-1, self._epoch or 0):
+            with SeededRng(int(shared[_EPOCH_SEED])):
+                self.set_epoch(int(shared[_EPOCH]))
         worker, workers = (info.id, info.num_workers) if info and not self.split_by_init else (0, 1)
         stream, seed = self.stream(), self.pass_seed()
         loaded, self.loaded = self.loaded, None
-        if self._native is not None or (board is None and place.replicas * workers == 1):
+        if self._native is not None or (shared is None and place.replicas * workers == 1):
             return iter(stream)
         striding = self._latest = Striding(IsolatedRng(seed), place, worker, workers, self.split_by_init)
         if loaded and loaded["random"]:
             striding.count, striding.spent = loaded["count"], loaded["spent"]
             striding.scope.continue_from(RngState(*loaded["random"]))
         else:
-            loaded, striding.count = None, 0 if board is None else -int(board[_SKIP])
+            loaded, striding.count = None, 0 if shared is None else -int(shared[_SKIP])
             self._seed_held(seed)
         if has_shard_method(stream):
             part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
-            striding.place, striding.worker, striding.workers = Place(), 0, 1
+            striding.place, striding.worker, striding.workers = ShardSpec(), 0, 1
             return striding.items(part, WatchedInfo(info, id=0, num_workers=1, seed=seed))
         noting = info.id if info else 0
         notes = self.notes if noting < 2 else None
@@ -148,15 +150,15 @@ class Splitter:
         return striding.items(stream, WatchedInfo(info, seed=seed + worker), notes, noting)
 
     def _seed_held(self, seed: int) -> None:
-        if self._board is None:
+        if self._shared is None:
             for number, held in enumerate(generators_in(self.source).values()):
-                generators.reseed(held, mix(seed, number))
+                generators.reseed(held, derive_seed(seed, number))
         else:
-            for held, own in zip(self.held, self._board[_HELD_SEEDS:].tolist(), strict=False):
+            for held, own in zip(self.held, self._shared[_HELD_SEEDS:].tolist(), strict=False):
                 generators.reseed(held, own)
 
     def state_dict(self) -> dict[str, Any]:
-        latest = self._latest or Striding(IsolatedRng(0), Place())
+        latest = self._latest or Striding(IsolatedRng(0), ShardSpec())
         random = latest.scope.state and list(latest.scope.state)
         own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._where() == self.place}
         return self.loaded or {"source": self.stream().state_dict(), **own}

@@ -20,7 +20,7 @@ _STEPS_BETWEEN_NOTES, _ITEMS_BETWEEN_NOTES = 32, 1024  # the greater counts; ear
 
 
 @dataclass(frozen=True)
-class Place:
+class ShardSpec:
     rank: int = 0
     replicas: int = 1
     batch_size: int = 1
@@ -63,7 +63,7 @@ class Striding:
     """One iteration: a stream may be in two loaders at once."""
 
     scope: IsolatedRng
-    place: Place
+    place: ShardSpec
     worker: int = 0
     workers: int = 1
     narrowed: bool = False  # a `worker_init_fn` has left only this worker's items in the stream

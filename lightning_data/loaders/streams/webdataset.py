@@ -12,7 +12,7 @@ from torch.utils.data import ChainDataset, Dataset, IterableDataset
 
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 
 _RUNS = 1_000_003  # of a stage in one epoch, if its pipeline repeats
 _NODE_SPLITS = ("single_node_only", "split_by_node")
@@ -98,7 +98,7 @@ class _SeededStage:
     def __call__(self, *source: Iterator[Any]) -> Iterator[Any]:
         seed = self.seed()
         self._runs = seed, self._runs[1] + 1 if self._runs[0] == seed else 0
-        stage, own = copy.copy(self.stage), mix(*self._runs, self.place)
+        stage, own = copy.copy(self.stage), derive_seed(*self._runs, self.place)
         if isinstance(stage, IterableDataset):
             vars(stage)["seed"] = own
             return iter(stage)

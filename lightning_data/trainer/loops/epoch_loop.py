@@ -13,7 +13,7 @@ from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.tracker import Tracker
 from lightning_data.iteration.combined import CombinedIterator, StepBatch
 from lightning_data.iteration.group import LoaderGroup
-from lightning_data.iteration.members import Opener
+from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.batch import EmptyLoaderError
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.objects.overrides import override_method
@@ -24,7 +24,7 @@ from lightning_data.trainer.combined_loader import FetcherSource
 from lightning_data.trainer.loops.evaluating import takes_iterator
 from lightning_data.trainer.names import EpochLoopBase
 from lightning_data.trainer.preemption import Preemption
-from lightning_data.trainer.resuming import stock_positions
+from lightning_data.trainer.restorer import stock_positions
 
 WAIT_METRIC = "data_wait_share"
 
@@ -108,7 +108,7 @@ class EpochLoopMixin(EpochLoopBase):
 
     def run(self, data_fetcher: Any) -> None:
         adapter, trainer = adapter_of(self.trainer), self.trainer
-        fit, run, resuming = adapter.fit_loop, adapter.run, adapter.fit_loop.resuming
+        fit, run, restorer = adapter.fit_loop, adapter.run, adapter.fit_loop.restorer
         assert fit.tracker is not None
         self._preemption = adapter.preemption
         self._tracker, self._validated_at, started = fit.tracker, -1, perf_counter()
@@ -133,8 +133,8 @@ class EpochLoopMixin(EpochLoopBase):
             self._step = self._data = None
             self._tracker.data_closed()
             run.add_time("train", perf_counter() - started)
-        if resuming is not None and not taken:
-            resuming.after_empty_epoch()
+        if restorer is not None and not taken:
+            restorer.after_empty_epoch()
         else:
             self._log_wait(wait_share(sum(each.waited for each in stats) - before[0], stats[0].elapsed - before[1]))
 
@@ -148,13 +148,13 @@ class EpochLoopMixin(EpochLoopBase):
 
     def on_run_start(self, data_fetcher: Any) -> None:
         adapter = adapter_of(self.trainer)
-        fit, resuming, loaders = adapter.fit_loop, adapter.fit_loop.resuming, adapter.fit_loop.loaders
+        fit, restorer, loaders = adapter.fit_loop, adapter.fit_loop.restorer, adapter.fit_loop.loaders
         assert loaders is not None
         group, limit, steps = loaders.group, fit.length.limit, None
-        positions = group.in_epoch(adapter.epoch) if resuming is None else resuming.positions(group)
-        if resuming is None and self.restarting:
+        positions = group.in_epoch(adapter.epoch) if restorer is None else restorer.positions(group)
+        if restorer is None and self.restarting:
             positions, limit = stock_positions(adapter, group, positions), min(limit, fit.max_batches)
-        done, finished = self.batch_progress.current.ready, resuming is not None and resuming.finished
+        done, finished = self.batch_progress.current.ready, restorer is not None and restorer.finished
         if finished:
             group.starts = positions
         else:
@@ -178,15 +178,15 @@ class EpochLoopMixin(EpochLoopBase):
         iter(data_fetcher)
         source.drive(data_fetcher, iter(self._data), done, fit.max_batches)
         adapter.profile_fetches(data_fetcher, self._on_before_fetch, self._on_after_fetch)
-        if resuming is not None:
-            resuming.after_opening()
+        if restorer is not None:
+            restorer.after_opening()
             self._data.ran_out = not finished and done >= fit.max_batches  # another shape may leave nothing
-        fit.resuming = None
+        fit.restorer = None
         self._tracker.data_opened(positions, finished)
-        if resuming is not None and resuming.phase in (ResumePhase.VALIDATION, ResumePhase.STEP_END):
+        if restorer is not None and restorer.phase in (ResumePhase.VALIDATION, ResumePhase.STEP_END):
             self._tracker.step_resumed()
-            self._finish_step(data_fetcher, resuming.phase is ResumePhase.VALIDATION and self._should_check_val_epoch())
-            self._batches_that_stepped -= resuming.counts_step_twice
+            self._finish_step(data_fetcher, restorer.phase is ResumePhase.VALIDATION and self._should_check_val_epoch())
+            self._batches_that_stepped -= restorer.counts_step_twice
 
     def advance(self, data_fetcher: Any) -> None:
         opens_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0

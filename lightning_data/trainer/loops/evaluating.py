@@ -10,8 +10,8 @@ from typing import Any
 from lightning_data.iteration.combined import CombinedIterator, StepBatch
 from lightning_data.iteration.exact_evaluation import ExactEvaluation
 from lightning_data.iteration.group import epoch_length
-from lightning_data.iteration.members import Opener
 from lightning_data.iteration.modes import MinSize, Mode
+from lightning_data.iteration.opener import Opener
 from lightning_data.iteration.step_guard import StepGuard
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.indexed.orders import is_torchs
@@ -60,7 +60,9 @@ class Evaluating:
         ]
         return [limit and limit + opening for limit, opening in zip(self._limits, opens, strict=True)]
 
-    def reset(self, loop: Any, reset: Callable[[], None], careful: bool, done: LoaderDone | None = None) -> None:
+    def reset(
+        self, loop: Any, reset: Callable[[], None], assume_collectives: bool, done: LoaderDone | None = None
+    ) -> None:
         """Lets Lightning's ``reset`` make its fetcher over nothing, and then gives that our steps."""
         self.source = loop._combined_loader = FetcherSource(self._adapter, self.loaders)
         try:
@@ -70,7 +72,7 @@ class Evaluating:
         limits = list(map(min, self._limits, loop.max_batches))  # the latter knows of the sanity check
         looks_ahead = not isinstance(loop._data_fetcher, self._adapter.lightning.IterFetcher)
         length = math.inf if self.exact else self.loaders.group.mode.length(limits)
-        self.source.drive(loop._data_fetcher, self._steps(limits, careful, looks_ahead, done), length=length)
+        self.source.drive(loop._data_fetcher, self._steps(limits, assume_collectives, looks_ahead, done), length=length)
 
     def _passes(self, limits: list[float]) -> list[tuple[range, Mode, float]]:
         """The loaders that are read in step, how, and for how long. A limit that cuts nothing is none."""
@@ -88,7 +90,9 @@ class Evaluating:
         limit, length = (epoch_length(group.loaders, counts, group.mode) for counts in (limits, self._lengths))
         return [(range(len(limits)), group.mode, math.inf if 0 < length <= limit else limit)]
 
-    def _steps(self, limits: list[float], careful: bool, ahead: bool, done: LoaderDone | None) -> Iterator[StepBatch]:
+    def _steps(
+        self, limits: list[float], assume_collectives: bool, ahead: bool, done: LoaderDone | None
+    ) -> Iterator[StepBatch]:
         run, group, passes = self._adapter.run, self.loaders.group, self._passes(limits)
         final = max((index for index, (_, _, limit) in enumerate(passes) if limit), default=0)
         for index, (members, mode, limit) in enumerate(passes):
@@ -99,7 +103,9 @@ class Evaluating:
             samples, repeated = 0, _avoidable_repeats(loaders)
             steps: Any
             if self.exact:
-                exact = ExactEvaluation(loaders, mode, limit, run.ranks, careful, self.preemption.between_steps)
+                exact = ExactEvaluation(
+                    loaders, mode, limit, run.ranks, assume_collectives, self.preemption.between_steps
+                )
                 steps, self.guard = exact.run(positions), exact.guard
             else:
                 opener = Opener(run.ranks, together=False, look_ahead=ahead)

@@ -60,7 +60,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         step = "test_step" if self._kind == "test" else "validation_step"
         if self._limit() == 0 or not adapter.lightning.is_overridden(step, adapter.module):
             return
-        resuming = adapter.fit_loop.resuming if in_fit and self._combined_loader is None else None
+        restorer = adapter.fit_loop.restorer if in_fit and self._combined_loader is None else None
         exact = adapter.run.options.exact_evaluation and not takes_iterator(getattr(adapter.module, step))
         self._builder = Builder(adapter, self._kind, pad=not exact)
 
@@ -71,9 +71,9 @@ class EvaluationLoopMixin(EvaluationLoopBase):
             loaders = self._combined_loader = self._builder.build(self._data_source)
             self._evaluating = Evaluating(adapter, loaders, exact)
 
-        if resuming is None:
+        if restorer is None:
             build()
-        elif (epoch := resuming.build_as_before("val", build)) is not None:
+        elif (epoch := restorer.build_as_before("val", build)) is not None:
             self._last_val_dl_reload_epoch = epoch
         self._max_batches = self._evaluating.measure(self._stage, self._limit())
         self._seen_batches_per_dataloader = defaultdict(int)
@@ -86,7 +86,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         self._builder.follow_swaps(evaluating.loaders)
         evaluating.loaders.group.set_epoch(self.adapter.epoch, datasets=self._trainer_fn == "fit")
         self._max_batches = evaluating.measure(self._stage, self._limit())
-        evaluating.reset(self, super().reset, careful=True, done=self._loader_done)
+        evaluating.reset(self, super().reset, assume_collectives=True, done=self._loader_done)
 
     def on_run_start(self) -> None:
         # Swapped weights must not get into a checkpoint, and Lightning saves none in the sanity check.
@@ -125,8 +125,8 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         most, least, longest, shortest = ranks.all_reduce_max([samples, -samples, steps, -steps])
         if most != -least or longest != -shortest:
             self._uneven = loader.context
-        even_metrics.level(adapter.metrics(), ranks)
-        self._results.level(adapter, idle=not steps)
+        even_metrics.align_states(adapter.metrics(), ranks)
+        self._results.align_entries(adapter, idle=not steps)
         super()._store_dataloader_outputs()
 
     def _store_dataloader_outputs(self) -> None:

@@ -95,7 +95,7 @@ def without_updates(find_metrics: Callable[[], Mapping[str, Metric]]) -> Iterato
         snapshot.restore()
 
 
-def level(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
+def align_states(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
     """A collective. Gives each state a form in which the metric's own sync pairs up across ranks."""
     for metric in metrics.values():
         metric._computed = None  # a rank with a cached result would skip the sync
@@ -108,7 +108,7 @@ def level(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
         for state, value in metric.metric_state.items():
             forms = [other[state] for other in others]
             if isinstance(value, list):
-                _level_list(metric, state, value, forms, everyone=len(others) == len(gathered))
+                _align_list(metric, state, value, forms, everyone=len(others) == len(gathered))
             elif not metric.update_called:
                 setattr(metric, state, _default_like(value, *forms[0][1:]))
         metric._update_count = max(metric._update_count, 1)
@@ -126,7 +126,7 @@ def _forms(metric: Metric) -> dict[str, tuple[int, Any, Any]]:
     return forms
 
 
-def _level_list(metric: Metric, state: str, value: list[Any], forms: list[Any], everyone: bool) -> None:
+def _align_list(metric: Metric, state: str, value: list[Any], forms: list[Any], everyone: bool) -> None:
     count, dtype, shape = max(forms, key=lambda form: form[0])
     if not count or (everyone and all(form[0] == count for form in forms)):
         return
@@ -156,7 +156,7 @@ _gather_without_fillers = _GatherWithoutFillers()
 
 
 def tidy(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
-    """A collective. Undoes `level` for the metrics that have been reset since."""
+    """A collective. Undoes `align_states` for the metrics that have been reset since."""
     changed = [metric for metric in metrics.values() if metric.dist_sync_fn is _gather_without_fillers]
     if changed:
         for metric, in_use in zip(

@@ -13,12 +13,12 @@ from lightning_data.trainer.building import Builder
 from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
 from lightning_data.trainer.loops.epoch_length import EpochLength
 from lightning_data.trainer.names import FitLoopBase
-from lightning_data.trainer.resuming import Resuming
+from lightning_data.trainer.restorer import TrainerRestorer
 
 
 class FitLoopMixin(FitLoopBase):
     tracker: Tracker | None = None  # once `fit` has begun in this process
-    resuming: Resuming | None = None  # until its epoch's data is open
+    restorer: TrainerRestorer | None = None  # until its epoch's data is open
     final_state: dict[str, Any] | None = None  # of all ranks, when `fit` ended
     length: EpochLength
     _planned: float | None = None  # the epoch's length when `estimated_stepping_batches` was read
@@ -37,16 +37,16 @@ class FitLoopMixin(FitLoopBase):
         self._combined_loader = None
 
     def begin_fit(self) -> None:
-        self.tracker, self.resuming, self.final_state, self._planned = Tracker(self.adapter), None, None, None
+        self.tracker, self.restorer, self.final_state, self._planned = Tracker(self.adapter), None, None, None
 
     def run(self) -> None:
-        if self.resuming is not None:
-            self.resuming.before_run()
+        if self.restorer is not None:
+            self.restorer.before_run()
         super().run()
 
     @property
     def done(self) -> bool:
-        if self.resuming is not None and self.resuming.phase is ResumePhase.VALIDATION:
+        if self.restorer is not None and self.restorer.phase is ResumePhase.VALIDATION:
             return False  # even at `max_steps`
         return super().done
 
@@ -83,16 +83,16 @@ class FitLoopMixin(FitLoopBase):
             self._planned, self._planned_max_steps = self.length.limited, steps == self.max_steps
 
     def on_advance_start(self) -> None:
-        resuming, tracker, epoch = self.resuming, self.tracker, self.adapter.epoch
-        if resuming is None:
+        restorer, tracker, epoch = self.restorer, self.tracker, self.adapter.epoch
+        if restorer is None:
             self.setup_data()
         loaders, builder = self.loaders, Builder(self.adapter, "train", pad=True)
         assert loaders is not None and tracker is not None
         builder.follow_swaps(loaders)
         self.adapter.run.epoch_calls.release_early()
-        with nullcontext() if resuming is None else resuming.starting_epoch():
+        with nullcontext() if restorer is None else restorer.starting_epoch():
             tracker.epoch_starting()
-            if resuming is None or not resuming.finished:
+            if restorer is None or not restorer.finished:
                 loaders.group.set_epoch(epoch)
             self.length.measure()
             loaders.hide_once()
@@ -102,7 +102,7 @@ class FitLoopMixin(FitLoopBase):
         for loader in builder.follow_swaps(loaders):
             loader.set_epoch(epoch)
         self.length.measure()  # again: `on_train_epoch_start` may have changed the data
-        if self.length.empty is not None and not (resuming and resuming.finished):
+        if self.length.empty is not None and not (restorer and restorer.finished):
             raise self.length.empty
         if self._overturns_estimate():
             self._warn_of_new_length()

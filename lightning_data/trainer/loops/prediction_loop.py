@@ -57,7 +57,7 @@ class PredictionLoopMixin(PredictionLoopBase):
     def reset(self) -> None:
         strategies = self.adapter.lightning.strategies
         sharded = strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy
-        self._evaluating.reset(self, super().reset, careful=isinstance(self.trainer.strategy, sharded))
+        self._evaluating.reset(self, super().reset, assume_collectives=isinstance(self.trainer.strategy, sharded))
         self.epoch_batch_indices = [[] for _ in self.max_batches]
         self._predictions = [[] for _ in self.max_batches]
         self._kept = [[] for _ in self.max_batches]

@@ -77,7 +77,7 @@ class ResultsMixin(ResultsBase):
                 self._get_cache(entry, on_step)  # syncs by name, whatever the order in which each rank has logged
         return super().metrics(on_step)
 
-    def level(self, adapter: Adapter, idle: bool) -> list[str]:
+    def align_entries(self, adapter: Adapter, idle: bool) -> list[str]:
         """A collective. Gives all ranks the same synced entries in the same order, and returns the keys that it added.
 
         An ``idle`` rank, which had no samples, also takes over the entries that are not synced.
@@ -146,9 +146,9 @@ class ResultsMixin(ResultsBase):
             if self._add(adapter, key, settings, None if first["value"] is None else torch.float32):
                 _add_sums(self[key], stored)
         if ranks.size > 1:
-            added += self.level(adapter, idle=reshaped)
+            added += self.align_entries(adapter, idle=reshaped)
             if reshaped:
-                even_metrics.level(adapter.metrics(), ranks)
+                even_metrics.align_states(adapter.metrics(), ranks)
         yield
         for key in added:
             self.pop(key, None)

@@ -14,7 +14,7 @@ from lightning_data.workers.errors import WorkerTracebackError
 _MOST_SPARES = 1024
 
 
-class Ledger:
+class BadSampleLog:
     """``key`` is the same for this loader on all ranks, and after a reload."""
 
     def __init__(self, limit: int, refill: Refill, stats: LoaderStats, name: str, ranks: Ranks, key: str) -> None:

@@ -11,13 +11,13 @@ import torch
 from lightning_data.order.layout import is_batch
 from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.workers.ahead import AheadLoaderIter
-from lightning_data.workers.bad_samples.ledger import Ledger
+from lightning_data.workers.bad_samples.ledger import BadSampleLog
 from lightning_data.workers.bad_samples.mending import (
     NOWHERE,
     Bad,
     Mended,
-    Mending,
     Rules,
+    SampleReplacer,
     candidates,
     key_of,
     may_skip,
@@ -50,7 +50,7 @@ class MendingFetcher(IndexFetcher):
         indices, suspect = _as_list(request.indices, self.batched), request.number in self.rules.suspects
         if self._loads_many(request.indices):
             return self._load_together(request, indices, suspect)
-        mending = Mending(self.rules, self._sample, self.worker, self.settings.spares)
+        mending = SampleReplacer(self.rules, self._sample, self.worker, self.settings.spares)
         on_threads = self.threads and self.batched and not suspect
         mending.load(indices, self._on_threads(request, self._attempt) if on_threads else None)
         return self._result(mending, lambda _: mending.samples if self.batched else mending.samples[0])
@@ -82,12 +82,12 @@ class MendingFetcher(IndexFetcher):
                     raise
             else:
                 return self._collated(samples, indices)
-        mending = Mending(self.rules, lambda index: load([index]), self.worker, self.settings.spares)
+        mending = SampleReplacer(self.rules, lambda index: load([index]), self.worker, self.settings.spares)
         with SeededRng(request.seed):  # so that a batch that was only suspected gets the same draws
             mending.load(indices)
         return self._result(mending, load_mended)
 
-    def _result(self, mending: Mending, samples: Callable[[list[Any]], Any]) -> Any:
+    def _result(self, mending: SampleReplacer, samples: Callable[[list[Any]], Any]) -> Any:
         repair = mending.repair
         batch = self._collated(samples(repair.indices), repair.indices) if mending.samples else None
         return Mended(batch, repair) if repair.bad else batch
@@ -102,7 +102,7 @@ class MendingLoaderIter(IndexedLoaderIter):
         super().start()
 
     @property
-    def _ledger(self) -> Ledger:
+    def _ledger(self) -> BadSampleLog:
         assert self._config.ledger is not None
         return self._config.ledger
 
@@ -125,7 +125,7 @@ class MendingLoaderIter(IndexedLoaderIter):
         if not isinstance(result, Mended):
             return Delivery(result)
         self._ledger.enter(result.repair)
-        self._pass.repairs[request.number] = result.repair
+        self._pass.results.repairs[request.number] = result.repair
         return Delivery(result.batch) if result.repair.indices else None
 
     def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
@@ -135,10 +135,10 @@ class MendingLoaderIter(IndexedLoaderIter):
         if number != IDLE:
             before, self._suspects[number] = self._suspects.get(number), places[number]
             if before == places[number] != NOWHERE:
-                self._convict(number, death)
+                self._mark_fatal(number, death)
         return number, where
 
-    def _convict(self, number: int, death: WorkerDiedError) -> None:
+    def _mark_fatal(self, number: int, death: WorkerDiedError) -> None:
         request = next(each for each in self._requests.out if each.number == number)
         index = candidates(_as_list(request.indices, self._batched), self._pass.settings.spares)[self._suspects[number]]
         self._ledger.killers[key_of(index)] = Bad(plain_index(index), f"{death} each time")

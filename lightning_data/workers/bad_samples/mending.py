@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_data.order.keys import mix
+from lightning_data.order.keys import derive_seed
 from lightning_data.ranks.base import RankFailedError
 
 NOWHERE = -1
@@ -55,6 +55,7 @@ class Repair:
 
     bad: dict[str, Bad] = field(default_factory=dict)  # by key
     indices: list[Any] = field(default_factory=list)  # of the samples that it now has
+    places: list[int] = field(default_factory=list)  # for each of those, the place in the request that it fills
     refilled: list[int] = field(default_factory=list)  # places among those
 
 
@@ -97,7 +98,7 @@ def _are_batches(spares: Sequence[Any]) -> bool:
     return bool(spares) and type(spares[0]) is list
 
 
-class Mending:
+class SampleReplacer:
     """For one batch. ``spares`` are the first entries of the pass's order: indices, or a batch sampler's lists."""
 
     def __init__(self, rules: Rules, load: Callable[[Any], Any], worker: int | None, spares: Sequence[Any]) -> None:
@@ -152,6 +153,7 @@ class Mending:
             if not isinstance(result, Bad):
                 self.samples.append(result)
                 self.repair.indices.append(self._all[source])
+                self.repair.places.append(place)
 
     def _stand_ins(self, place: int, run: range) -> Iterator[int]:
         later, earlier = range(place + 1, run.stop), range(place - 1, run.start - 1, -1)
@@ -172,5 +174,5 @@ class Mending:
 
     def _turned(self, choices: Sequence[Any], place: int) -> list[Any]:
         """So that different bad samples get different stand-ins."""
-        first = mix(key_of(self._all[place])) % len(choices) if choices else 0
+        first = derive_seed(key_of(self._all[place])) % len(choices) if choices else 0
         return [*choices[first:], *choices[:first]]

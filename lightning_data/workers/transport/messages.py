@@ -24,7 +24,7 @@ from lightning_data.workers.transport.stacking import LARGE, MOST_SLABS, Stacker
 _INLINE = 3000
 _WASTE = 8  # a view of a storage this many times its size is sent alone
 
-Place = tuple[int, int, int]  # which of a batch's slabs, offset and size
+SlabSpan = tuple[int, int, int]  # which of a batch's slabs, offset and size
 
 
 class Lost:
@@ -51,11 +51,11 @@ class Sender:
         retired = self._supply.send([slab for slab, _ in slabs])
         return _Packet(*self._address, [slab.number for slab, _ in slabs], retired, body)
 
-    def _place(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[Place]:
+    def _place(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[SlabSpan]:
         """Each gets a slab of its own, the smallest first, so that one that the user keeps holds no other."""
         if self._stacker is None:
             return []
-        places: dict[int, Place] = {}
+        places: dict[int, SlabSpan] = {}
         for at, buffer in enumerate(buffers):
             if slab := self._stacker.stacked.pop(np.frombuffer(buffer, np.uint8).ctypes.data, None):
                 places[at] = len(slabs), 0, buffer.nbytes
@@ -66,7 +66,7 @@ class Sender:
         self._stacker.end_batch(copied=sum(buffers[at].nbytes for at in rest))
         return [places[at] for at in range(len(buffers))]
 
-    def _copy(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[Place]:
+    def _copy(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[SlabSpan]:
         *offsets, size = accumulate((each.nbytes + -each.nbytes % 64 for each in buffers), initial=0)
         slab, view = self._supply.take(size)
         slabs.append((slab, view))

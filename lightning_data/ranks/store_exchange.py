@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_data.ranks.alarm import Alarm, poll, watch_interval
 
 
-class Board:
+class StoreExchange:
     """Each rank posts one plain value under a key, from any thread, and can read all once all have."""
 
     def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float, alarm: Alarm) -> None:
@@ -52,7 +52,7 @@ class Board:
                 while not over.wait(watch_interval(self.size)):
                     look()
 
-        thread = threading.Thread(target=watch, name="lightning_data board", daemon=True)
+        thread = threading.Thread(target=watch, name="lightning_data exchange", daemon=True)
         thread.start()
         try:
             yield

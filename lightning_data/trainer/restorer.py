@@ -14,7 +14,7 @@ import torch
 from lightning_data.checkpoint.buffers import restore_buffers
 from lightning_data.checkpoint.format import ResumePhase, RunRecord
 from lightning_data.checkpoint.kept_state import checkpointed_state_kept
-from lightning_data.checkpoint.resume import Resume
+from lightning_data.checkpoint.reader import CheckpointReader
 from lightning_data.checkpoint.step_outputs import empty_attributes
 from lightning_data.iteration.group import LoaderGroup
 from lightning_data.loaders.context import Stage
@@ -33,11 +33,11 @@ class LoadedDataModule(NamedTuple):
     before: dict[str, Any]  # its attributes before that was loaded
 
 
-class Resuming:
+class TrainerRestorer:
     def __init__(self, adapter: Adapter, record: RunRecord, datamodule: LoadedDataModule | None) -> None:
         self._adapter, self.record, self._datamodule = adapter, record, datamodule
         run, loop = adapter.run, adapter.epoch_loop
-        resume = self._resume = Resume(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
+        resume = self._resume = CheckpointReader(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
         self.phase, self.finished, self._epoch = resume.phase, resume.finished, resume.epoch
         self.counts_step_twice = resume.skips and resume.phase is ResumePhase.BATCH
         if resume.skips:
@@ -158,7 +158,9 @@ class Resuming:
             for counter, counts in zip(self._counters, self._counts, strict=True):
                 counter.load_state_dict(counts)
         adapter.set_batch(batch, total, self.finished)
-        if any(position.moved for position in positions) and not self.finished:  # its length may be that of the rest
+        if (
+            any(position.restored_by_user for position in positions) and not self.finished
+        ):  # its length may be that of the rest
             fit.length.make_room(batch + 1)
         return positions
 

@@ -28,6 +28,6 @@ class Opener:
             batches = Limited(batches, int(most))
         if self.look_ahead and source.reads_ahead:
             batches = LookAhead(batches, loader.context.stats)
-        if self.together and self.ranks.size > 1 and not (source.level and compares):
+        if self.together and self.ranks.size > 1 and not (source.equal_steps and compares):
             batches = EndTogether(batches, loader, self.ranks, at_start=not position.batches)
         return batches

@@ -57,7 +57,7 @@ def _nearest(loader: "StreamLoader", target: Position) -> Reached:
         reader, batch = _from_start(loader, target)
     if batch is None or not has_begun(target) or _begins_alike(batch.position, target):
         return reader, batch
-    if target.moved:
+    if target.restored_by_user:
         reader.position = batch.position._replace(batches=target.batches + 1, head=target.head)
         return reader, batch._replace(position=reader.position)
     way = f"skips {target.batches} batches"
@@ -124,7 +124,7 @@ def catch_up(loader: "StreamLoader", position: Position) -> None:
             _end_as_before(loader, position, previous, _state_now(loader))
     elif loader.continuous or position.past:
         _read_past(loader, position)
-    elif previous is not None and previous.drifts and not (position.moved or position.batches):
+    elif previous is not None and previous.drifts and not (position.restored_by_user or position.batches):
         loader.context.warn(
             "drifts",
             f"The stream in {loader.name} changes its own attributes as it is read, which checkpoints do not hold. If"

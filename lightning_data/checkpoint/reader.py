@@ -22,7 +22,7 @@ from lightning_data.ranks.base import Ranks
 _STAGES: tuple[Stage, ...] = ("train", "val")
 
 
-class Resume:
+class CheckpointReader:
     """With ``next_epoch``, what is left of the checkpoint's epoch is skipped, and so are the loaders' positions."""
 
     def __init__(self, record: RunRecord, ranks: Ranks, device: torch.device, next_epoch: bool) -> None:
@@ -93,7 +93,9 @@ class Resume:
         pairs = zip(group.loaders, self._stored, strict=True)
         positions = [Position(self.epoch) if stored is None else stored.position(loader) for loader, stored in pairs]
         for at, (position, stored) in enumerate(zip(positions, self._stored, strict=True)):
-            if stored is not None and position.moved:  # the next checkpoint must know it as it is without that code
+            if (
+                stored is not None and position.restored_by_user
+            ):  # the next checkpoint must know it as it is without that code
                 group.loaders[at] = replace(group.loaders[at], integers=stored.record["integers"])
         return positions
 

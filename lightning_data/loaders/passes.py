@@ -1,0 +1,35 @@
+"""Tells a rank's copy of a loader which pass to serve when it is iterated."""
+
+from typing import Any
+
+from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.workers.config import LoaderPass
+
+
+class Passes:
+    """Hands the pass that a reader has armed to the next iterator. Code that iterates by itself gets a spare one."""
+
+    def __init__(self, listeners: EpochListeners) -> None:
+        self.listeners = listeners
+        self.armed: LoaderPass | None = None
+        self.latest = LoaderPass()
+
+    def arm(self, link: LoaderPass) -> None:
+        self.armed = self.latest = link
+
+    def disarm(self) -> None:
+        self.armed = None
+
+    def take(self) -> LoaderPass:
+        armed, self.armed = self.armed, None
+        return armed or self.spare()
+
+    def spare(self) -> LoaderPass:
+        settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
+        return LoaderPass(settings, self.listeners.parts)
+
+    def release(self) -> None:
+        pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "armed": None, "latest": LoaderPass(self.latest.settings, self.latest.listeners)}
