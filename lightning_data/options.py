@@ -1,11 +1,12 @@
 """The few choices that users can make."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """Settings for ``Trainer(data=...)``.
+    """Settings for ``Trainer(data=...)``, ``setup_dataloaders(data=...)`` and ``DataConnector(...)``.
 
     Args:
         threads: Load the samples of a batch on this many threads in each worker. For datasets that wait on storage
@@ -19,6 +20,9 @@ class DataOptions:
         max_bad_samples: How many distinct samples of an indexable loader may raise or kill their worker, over all
             ranks, before the run ends. In training others take their place, and in evaluation they are left out.
         log_wait_share: Give loggers ``data_wait_share`` after each training epoch.
+
+    Example:
+        >>> trainer = Trainer(data=DataOptions(threads=16))
     """
 
     threads: int = 0
@@ -48,13 +52,43 @@ class Caller:
     """The call through which the user has given us a loader, so that a message can say what to type there."""
 
     takes_options: str  # with a place for the options
+    takes_loaders: str
     leaves_whole: str  # how to keep a loader from being split
+    seeds: str  # the call that seeds torch
+    has_ranks: str  # where the ranks exist
 
     def passing(self, option: str) -> str:
         """The call with this option, such as ``Trainer(data=DataOptions(threads=4))``, in backticks."""
         return "`" + self.takes_options.format(f"DataOptions({option})") + "`"
 
+    def read_options(self, given: object) -> DataOptions:
+        """Returns what the user has given as options, which may also be a dict of their fields."""
+        options = DataOptions(**given) if isinstance(given, Mapping) else given
+        if not isinstance(options, DataOptions):
+            raise TypeError(
+                f"`{self.takes_options.format('...')}` takes a `DataOptions`, not a `{type(given).__name__}`."
+                f" Loaders go to {self.takes_loaders}."
+            )
+        return options
 
-TRAINER = Caller("Trainer(data={})", "pass `use_distributed_sampler=False`")
-FABRIC = Caller("setup_dataloaders(..., data={})", "pass `use_distributed_sampler=False`")
-PLAIN_LOOP = Caller("DataConnector({})", "use the loader without `prepare_dataloader`")
+
+TRAINER = Caller(
+    takes_options="Trainer(data={})",
+    takes_loaders="`trainer.fit(model, ...)`, and so do DataModules",
+    leaves_whole="pass `use_distributed_sampler=False`",
+    seeds="`seed_everything(...)`",
+    has_ranks="in a hook, or in a callable passed to the Trainer",
+)
+FABRIC = replace(
+    TRAINER,
+    takes_options="setup_dataloaders(..., data={})",
+    takes_loaders="`setup_dataloaders`",
+    has_ranks="after `fabric.launch()`",
+)
+PLAIN_LOOP = Caller(
+    takes_options="DataConnector({})",
+    takes_loaders="`prepare_dataloader`",
+    leaves_whole="use the loader without `prepare_dataloader`",
+    seeds="`torch.manual_seed(...)`",
+    has_ranks="after `init_process_group`",
+)

@@ -10,7 +10,6 @@ from lightning_data.checkpoint.format import PositionRecord
 from lightning_data.checkpoint.plain_data import load_plain
 from lightning_data.loaders.position import Bookmark, PassEnd, PastEpochs, Position, StreamPosition
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.objects.parts import datasets_in, direct_generators
 from lightning_data.objects.text import from_text, to_text
 from lightning_data.randomness import generators
@@ -117,8 +116,6 @@ def _read_saved(stored: dict[str, Any] | None) -> bytes | None:
 
 def _by_path(states: list[Any], loader: PreparedLoader) -> dict[str, Any]:
     """Format version 1 lists the states of the generators that are attributes of a stream's parts."""
-    if not isinstance(loader, StreamLoader):
-        return {}
     held = direct_generators(datasets_in(loader.dataset, loader.loader if loader.copy is None else None))
     by_id = dict(zip(map(id, held), states, strict=True)) if len(held) == len(states) else {}
     found = loader.stream_generators().items()

@@ -11,7 +11,6 @@ from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.metric_states import MetricCopy, TrainingMetrics
 from lightning_data.checkpoint.random_state import RandomState
 from lightning_data.checkpoint.step_outputs import empty_attributes
-from lightning_data.iteration.group import LoaderGroup
 from lightning_data.loaders.position import Position
 from lightning_data.randomness.generators import encode_all
 
@@ -45,7 +44,8 @@ class TrainingLoop(Protocol):
     def logged_sums(self) -> Sequence[LoggedSum]: ...
     def metrics(self) -> Mapping[str, Metric]: ...
     def epoch_end_owners(self) -> Mapping[str, object]: ...
-    def groups(self) -> Mapping[str, LoaderGroup]: ...
+    def loader_generators(self) -> Mapping[str, Mapping[str, Any]]: ...
+    def next_starts(self) -> Sequence[Position]: ...
 
 
 class ResumePoint(NamedTuple):
@@ -88,7 +88,7 @@ class Tracker:
         return RandomState.take(self._loop.device)
 
     def generators(self) -> GeneratorStates:
-        return {stage: encode_all(group.generators()) for stage, group in self._loop.groups().items()}
+        return {stage: encode_all(held) for stage, held in self._loop.loader_generators().items()}
 
     def filled_outputs(self) -> list[str]:
         """What was empty when the epoch began, and is not now."""
@@ -200,8 +200,7 @@ class Tracker:
     def _point(self, phase: ResumePhase, ahead: int = 0) -> ResumePoint:
         counters = self._loop.counters()
         if not phase.inside_epoch:
-            group = self._loop.groups().get("train")
-            return ResumePoint(phase, counters._replace(batch=0), self.random(), group.starts[:] if group else ())
+            return ResumePoint(phase, counters._replace(batch=0), self.random(), self._loop.next_starts())
         if ahead:
             counters = counters._replace(batch=counters.batch + 1, total_batches=counters.total_batches + 1)
         sums, metrics = self._loop.logged_sums(), self.metrics.take()

@@ -2,27 +2,40 @@
 
 from itertools import takewhile
 from numbers import Number
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
-from lightning_data.loaders.context import Context
+from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.indexed.digests import subset_digest
 from lightning_data.loaders.indexed.rank_order import RankOrder
-from lightning_data.loaders.samplers.base import is_stateless
+from lightning_data.loaders.samplers.base import SeededSampler, is_stateless
 from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
-from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
 
 _ROWS = 4
+_WHOLE = SequentialSampler, RandomSampler, WeightedRandomSampler, BatchSampler
+
+
+def check_stage(stage: object) -> None:
+    if stage not in get_args(Stage):
+        raise ValueError(f"`stage={stage!r}` is not one of {', '.join(map(repr, get_args(Stage)))}.")
 
 
 def check_iterable(loader: Any, context: Context, origin: str) -> None:
-    """Without calling ``iter``, which may start work."""
+    """Refuses what is no iterable of batches. It does not call ``iter``, which may start work."""
     loader = loader.loader if isinstance(loader, CycleIterator) else loader
     kind = type(loader)
     if getattr(kind, "__iter__", None) is not None:
@@ -52,30 +65,33 @@ def _is_one_sample(item: Any) -> bool:
 
 
 def hides_unsplit_loader(wrapper: object) -> bool:
-    """Whether an iterable holds an indexable DataLoader that nothing splits."""
+    """Whether an iterable holds an indexable DataLoader whose samplers are known to yield all indices on each rank.
+
+    Any other sampler may split, so there the ranks' first batches decide.
+    """
     inner = filter(is_torch_loader, getattr(wrapper, "__dict__", {}).values())
-    return any(not isinstance(loader.dataset, IterableDataset) and not _is_distributed(loader) for loader in inner)
+    return any(not isinstance(loader.dataset, IterableDataset) and _is_never_split(loader) for loader in inner)
 
 
-def _is_distributed(loader: DataLoader[Any]) -> bool:
+def _is_never_split(loader: DataLoader[Any]) -> bool:
     samplers = samplers_in(loader.sampler, loader.batch_sampler)
-    return any(isinstance(sampler, DistributedSampler) or hasattr(sampler, "rank") for sampler in samplers)
+    return all(type(sampler) in _WHOLE or isinstance(sampler, SeededSampler) for sampler in samplers)
 
 
 def same_kinds(loader: object, indexable: bool, context: Context) -> bool:
-    """A collective."""
+    """Returns whether all ranks have the same kind of loader, and raises if a split needs that. A collective."""
     kinds = context.ranks.gather((indexable, type(loader).__name__))
     if len(set(kinds)) > 1 and context.split and context.replicas > 1 and any(indexable for indexable, _ in kinds):
         found = ", ".join(sorted({f"{'an indexable' if kind[0] else 'a streaming'} `{kind[1]}`" for kind in kinds}))
         raise RuntimeError(
-            f"The ranks hold different kinds of loader as {context.name}: {found}. Give all the same, or pass"
-            " `use_distributed_sampler=False` if each rank is meant to have its own."
+            f"The ranks hold different kinds of loader as {context.name}: {found}. Give all the same, or"
+            f" {context.caller.leaves_whole} if each rank is meant to have its own."
         )
     return len(set(kinds)) == 1
 
 
 def check_same_dataset(dataset: object, context: Context) -> None:
-    """A collective."""
+    """Raises if the ranks are seen to hold different datasets. A collective."""
     parts = datasets_in(dataset)
     # Hugging Face has no public digest. Its own also differs by chance, so then a few stored rows decide.
     tables = [part for part in parts if hasattr(part, "_fingerprint") and hasattr(part, "with_format")]
@@ -93,27 +109,23 @@ def check_same_dataset(dataset: object, context: Context) -> None:
         return
     raise RuntimeError(
         f"The ranks hold different datasets in {context.name}: {found}. Splitting them would lose samples, or train on"
-        " another rank's validation samples. If the difference is by chance, call `seed_everything(...)` before a"
-        " random split. If each rank is meant to have its own data, pass `use_distributed_sampler=False`."
+        f" another rank's validation samples. If the difference is by chance, call {context.caller.seeds} before a"
+        f" random split. If each rank is meant to have its own data, {context.caller.leaves_whole}."
     )
 
 
-def check_our_samplers(order: RankOrder, dataset: Any, context: Context) -> MixSampler | None:
-    """Returns the mix that the indices come from. Not those inside one of the user's, which may change indices."""
+def check_our_samplers(order: RankOrder, context: Context) -> list[SeededSampler[Any]]:
+    """Checks and returns our samplers that yield the dataset's indices: not those inside one of the user's."""
     parts = takewhile(is_stateless, reversed(samplers_in(order.sampler))) if order.seeded else ()
-    mix_sampler = None
-    for part in filter(order.seeded.__contains__, parts):
-        if length_of(dataset) is not None:
-            part._check_dataset(dataset, context.name)
-        if isinstance(part, MixSampler):
-            context.stats.mixes(dict(enumerate(part._mix.sizes)))
-            mix_sampler = part
+    ours = [part for part in parts if isinstance(part, SeededSampler)]
+    for part in ours if length_of(order.dataset) is not None else ():
+        part._check_dataset(order.dataset, context.name)
     if isinstance(order.sampler, LengthBatchSampler) and order.layout.batching:
         raise TypeError(
             f"{context.name} has a `LengthBatchSampler` as its `sampler`, and that yields whole batches. Pass it as"
             " `batch_sampler`, with no `batch_size`."
         )
-    return mix_sampler
+    return ours
 
 
 def _first_unlike(values: Any) -> int | None:

@@ -1,96 +1,61 @@
-"""`DataConnector`: owns the loaders of a Trainer's four stages, and the report on them."""
+"""`DataConnector`: owns the loaders of a job. It needs no Lightning."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol, get_args
+from collections.abc import Mapping
+from typing import Any
 
-from lightning_data.connector.checks import check_iterable
-from lightning_data.connector.prepare import prepare_dataloader
-from lightning_data.connector.run import Placement, Run
-from lightning_data.loaders.context import Stage
-from lightning_data.loaders.position import Position
-from lightning_data.options import DataOptions
-from lightning_data.ranks.base import Ranks
-from lightning_data.report.table import Report
+import torch.distributed as dist
 
-
-class Host(Protocol):
-    """What the connector needs from a Trainer."""
-
-    @property
-    def current_epoch(self) -> int: ...
-
-    def placement(self) -> Placement: ...
-
-    def process(self, loader: Any) -> Any:
-        """The strategy's last word on a loader."""
+from lightning_data.connector.loop_job import LoopJob
+from lightning_data.connector.loop_loader import LoopLoader, check_not_prepared
+from lightning_data.loaders.context import Context, Stage
+from lightning_data.options import PLAIN_LOOP, DataOptions
+from lightning_data.ranks.connect import connect_group
 
 
 class DataConnector:
-    """Made by the Trainer, and reached as ``trainer.data_connector``."""
+    """Splits, seeds and resumes the loaders of a plain torch loop. A Trainer has one as ``trainer.data_connector``.
 
-    def __init__(self, options: DataOptions, host: Host) -> None:
-        self._options, self._host = options, host
-        self._run, self._running, self._reported = Run(options), False, False
-        self._rows: dict[tuple[str, int], dict[str, Any]] = {}
+    Args:
+        options: The settings for all its loaders.
+        process_group: The ranks over which the data is split. By default those of ``torch.distributed``'s world, or
+            this process alone if there is no world.
+
+    Example:
+        >>> connector = DataConnector(DataOptions(threads=8))
+        >>> loader = connector.prepare_dataloader(DataLoader(dataset, 32, shuffle=True))
+    """
+
+    def __init__(
+        self,
+        options: DataOptions | Mapping[str, Any] | None = None,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._options = DataOptions() if options is None else PLAIN_LOOP.read_options(options)
+        self._process_group = process_group
+        self._job: LoopJob | None = None
 
     @property
     def options(self) -> DataOptions:
         return self._options
 
     def prepare_dataloader(self, dataloader: Any, stage: Stage = "train") -> Any:
-        """This rank's share of a loader, for a loop of your own in a hook or callback. Every rank must call it.
+        """Returns this rank's share of a loader. Every rank must call it. Batches stay on the CPU.
+
+        The result has ``set_epoch``, ``state_dict``, ``load_state_dict``, ``gather_outputs`` and ``data_report``.
 
         Args:
-            dataloader: A loader, as the Trainer would take it.
+            dataloader: A DataLoader, or another iterable of batches.
             stage: "train" pads the ranks to equal length. "val", "test" and "predict" give each sample once.
 
         Example:
-            >>> for batch in trainer.data_connector.prepare_dataloader(loader, "val"): ...
+            >>> for batch in connector.prepare_dataloader(loader, "val"): ...
         """
-        if stage not in get_args(Stage):
-            raise ValueError(f"`stage={stage!r}` is not one of {', '.join(map(repr, get_args(Stage)))}.")
-        run, epoch, name = self._run, self._host.current_epoch, "the loader passed to `prepare_dataloader`"
-        seeds = run.seeds.of("train" if "train" in run.seeds.settled else stage, run.ranks)
-        place, pad = self._host.placement(), stage == "train"
-        context = run.context(stage, name, -1, place, pad=pad, own_loop=True, epoch=epoch, seeds=seeds)
-        check_iterable(dataloader, context, "passed to `prepare_dataloader`")
-        loader = prepare_dataloader(dataloader, context, self._host.process)
-        loader.set_epoch(epoch)
-        loader.seed_epoch(Position(epoch))
-        loader.listeners.release()
-        return loader.outer
-
-    @contextmanager
-    def _during(self, run: Run) -> Iterator[None]:
-        outer = self._run, self._running, self._reported  # a hook may start a run within the run
-        self._run, self._running, self._reported = run, True, False
-        try:
-            with run.scope:
-                yield
-        except BaseException:
-            if not self._reported:
-                self._report_run(Ranks())
-            raise
-        finally:
-            run.ranks = Ranks()
-            self._run, self._running, self._reported = outer if outer[1] else (run, False, True)
-
-    def _report_run(self, ranks: Ranks) -> list[dict[str, Any]]:
-        """A collective among ``ranks``."""
-        rows = self._run.report(ranks, self._host.placement().rank if self._run.stats else 0)
-        self._reported |= ranks is self._run.ranks
-        self._record(rows)
-        return rows
-
-    def _record(self, rows: list[dict[str, Any]]) -> None:
-        """A stage's rows replace those of its earlier runs."""
-        stages = {row["stage"] for row in rows}
-        kept = {key: row for key, row in self._rows.items() if key[0] not in stages}
-        self._rows = kept | {(row["stage"], row["loader"]): row for row in rows}
-
-    def _report(self) -> Report:
-        if self._running and not self._reported:
-            self._report_run(Ranks())
-        order = sorted(self._rows, key=lambda key: (get_args(Stage).index(key[0]), key[1]))
-        return Report(dict(self._rows[key]) for key in order)
+        check_not_prepared(dataloader, PLAIN_LOOP)
+        if self._job is None or self._job.ranks().size == 1:  # a world may have been made since
+            ranks = connect_group(self._process_group)
+            if self._job is None or ranks.size > 1:
+                self._job = LoopJob(ranks.rank, lambda: ranks)
+        job = self._job
+        base = Context(stage, rank=job.rank, replicas=job.ranks().size, options=self._options, caller=PLAIN_LOOP)
+        return LoopLoader(job.prepare(dataloader, base, lambda loader: loader, ()), job, None, None)

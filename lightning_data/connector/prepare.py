@@ -1,4 +1,4 @@
-"""Turns one of the user's loaders into this rank's description of it. The same steps serve every stage, and Fabric."""
+"""Turns a user's loader into this rank's description of it. The same steps serve every stage and loop."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,6 @@ from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.indexed.digests import digests_of
 from lightning_data.loaders.indexed.index_passes import IndexPasses
-from lightning_data.loaders.indexed.index_source import index_source
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.indexed.rank_order import RankOrder
@@ -23,7 +22,8 @@ from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.passes import Passes
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import RankCopy, held_iterators, original_of, overrides_get_iterator
-from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.samplers.base import SeededSampler
+from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, SamplerStart
 from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, splitters_of, stream_of
@@ -50,23 +50,29 @@ Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 
 
 def prepare_dataloader(
-    given: Any, context: Context, process: Callable[[Any], Any], earlier: Earlier = ()
+    given: Any, context: Context, process: Callable[[Any], Any], earlier: Earlier = (), epoch: int = 0
 ) -> PreparedLoader:
-    """A collective. ``process`` is the strategy's hook."""
+    """Returns this rank's description of a loader that is built in ``epoch``. A collective.
+
+    ``process`` is the strategy's hook, which may wrap the rank's copy.
+    """
     loader, cycle_to = _unwrap(given)
     indexable = is_torch_loader(loader) and not isinstance(loader.dataset, IterableDataset)
     if not (comparable := same_kinds(loader, indexable, context)):
         context = replace(context, ranks=Ranks(), split=False)
     context.stats.workers = loader.num_workers if is_torch_loader(loader) else 0
-    prepared = _describe_indexed(loader, context, earlier) if indexable else _describe_stream(loader, context, earlier)
+    if indexable:
+        prepared = _describe_indexed(loader, context, earlier, epoch)
+    else:
+        prepared = _describe_stream(loader, context, earlier)
     return replace(prepared, cycle_to=cycle_to, comparable=comparable, outer=process(prepared.loader))
 
 
 def prepare_combined(combined: Any, members: Sequence[PreparedLoader], context: Context) -> PreparedLoader:
-    """For a combined loader that iterates its prepared members itself."""
+    """Returns the description of a combined loader that iterates its prepared members itself."""
     if context.stats.split in (Split.SAMPLES, Split.BATCHES):
         context.stats.split = Split.MEMBERS
-    check = SplitCheck(context, [], 0, needed=not all(isinstance(member, IndexedLoader) for member in members))
+    check = SplitCheck(context, [], 0, needed=any(member.indexed_length() is None for member in members))
     seeds = choose_seeds(None, None, replace(context, seeds=context.seeds._replace(own=context.seeds.shared)), ())
     listeners = EpochListeners(context.epoch_calls)
     return StreamLoader(
@@ -86,47 +92,64 @@ def _unwrap(loader: Any) -> tuple[Any, float | None]:
     return original_of(loader), None
 
 
-def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier) -> PreparedLoader:
-    order = RankOrder(index_source(loader), loader.dataset, loader.sampler, context)
-    integers, mix_sampler = integers_in(samplers_in(order.sampler)), check_our_samplers(order, loader.dataset, context)
-    seeds = _split_order(order, choose_seeds(loader, order, context, earlier), loader.dataset, context)
+def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier, epoch: int) -> PreparedLoader:
+    order = RankOrder.of(loader, context)
+    integers = integers_in(samplers_in(order.sampler))
+    mixer = _find_mixer(check_our_samplers(order, context), context)
+    seeds = choose_seeds(loader, order, context, [each.seeds for each in earlier])
+    order, seeds, first = _split_order(order, seeds, epoch)
     listeners = EpochListeners(context.epoch_calls)
     listeners.watch(epoch_listeners_in(loader.dataset))
     config = indexed_config(loader, context, order.source.repeater is not None, order.sampler, order.layout)
-    order.spares = 0 if config.ledger is None else config.ledger.spares
-    copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
+    order = replace(order, spares=0 if config.ledger is None else config.ledger.spares)
+    copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, first))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
-    if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
-        copy.passes.run_on()
-        return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
+    if config.keep_workers and length_of(copy.loader) != copy.passes.order_steps():
+        copy.passes.run_on()  # its epochs are windows on one iterator
+        return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True, order=order)
     common.update(digests_of(loader.dataset, seeds))
-    prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mix_sampler=mix_sampler)
-    prepared.mix_from(context.mixes.get(context.salt), context.epoch)
+    prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mixer=mixer)
+    prepared.go_on_from(context.sampler_progress.get(context.salt), epoch)
     return prepared
 
 
-def _split_order(order: RankOrder, seeds: LoaderSeeds, dataset: object, context: Context) -> LoaderSeeds:
-    """Deals it out if it is the same on all ranks. Returns the seeds that go with the outcome."""
-    order.use_seeds(seeds.read())
-    own = order.distributed_sampler is not None
-    if context.replicas == 1 or own or not context.split:
-        context.stats.split = Split.ALONE if context.replicas == 1 else Split.OWN if own else Split.OFF
-        return seeds
-    check_same_dataset(dataset, context)
-    if len(set(context.ranks.gather(order.entries() if order.is_computed else order.prefix()))) == 1:
-        order.deal_to(context.rank, context.replicas)
+def _find_mixer(samplers: list[SeededSampler[Any]], context: Context) -> SeededSampler[Any] | None:
+    """Returns the sampler that draws from several sources, if any, and tells the report of those."""
+    for sampler in samplers:
+        if (sizes := sampler._source_sizes()) is not None:
+            context.stats.mixes(sizes)
+            return sampler
+    return None
+
+
+def _split_order(order: RankOrder, seeds: LoaderSeeds, epoch: int) -> tuple[RankOrder, LoaderSeeds, EpochSeeds]:
+    """Deals the order out if it is the same on all ranks. Also returns the seeds that go with the outcome."""
+    context, first = order.context, replace(seeds.read(), sampler=SamplerStart(epoch))
+    if context.replicas == 1:
+        context.stats.split = Split.ALONE
+    elif order.distributed_sampler is not None:
+        context.stats.split = Split.OWN
+    elif not context.split:
+        context.stats.split = Split.OFF
+    elif _is_same_on_all_ranks(order := order.copyable(), first):
+        order = replace(order, rank=context.rank, replicas=context.replicas)
         context.stats.split = Split.BATCHES if order.layout.divisible else Split.SAMPLES
-        return seeds
-    context.stats.split = Split.DISAGREES
-    context.warn(
-        "unsplit",
-        f"The `{type(order.sampler).__name__}` of {context.name} gives each rank other indices, so it is taken to"
-        " split itself and is left whole. If it does, pass `use_distributed_sampler=False`. If it does not, samples"
-        " will repeat: call `seed_everything(...)` before building it, and let it draw from a seeded generator.",
-    )
-    seeds = replace(seeds, held_ranks=Ranks(), states=list(map(generators.encode, seeds.held)))
-    order.use_seeds(seeds.read())
-    return seeds
+    else:
+        context.stats.split = Split.DISAGREES
+        context.warn(
+            "unsplit",
+            f"The `{type(order.sampler).__name__}` of {context.name} gives each rank other indices, so it is taken to"
+            f" split itself and is left whole. If it does, {context.caller.leaves_whole}. If it does not, samples will"
+            f" repeat: call {context.caller.seeds} before building it, and let it draw from a seeded generator.",
+        )
+        seeds = replace(seeds, held_ranks=Ranks(), states=list(map(generators.encode, seeds.held)))
+        first = replace(seeds.read(), sampler=first.sampler)
+    return order, seeds, first
+
+
+def _is_same_on_all_ranks(order: RankOrder, seeds: EpochSeeds) -> bool:
+    check_same_dataset(order.dataset, order.context)
+    return len(set(order.context.ranks.gather(order.entries(seeds) if order.is_computed else order.prefix(seeds)))) == 1
 
 
 def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> PreparedLoader:
@@ -149,7 +172,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     prepared = StreamLoader(
         original=loader,
         context=context,
-        seeds=choose_seeds(loader, None, context, earlier),
+        seeds=choose_seeds(loader, None, context, [each.seeds for each in earlier]),
         listeners=listeners,
         copy=copy,
         integers=integers_in(datasets_in(*sources)),

@@ -2,20 +2,17 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from lightning_data.iteration.group import LoaderGroup
+from lightning_data.connector.runner import StageRunner
+from lightning_data.connector.seed_source import SeedSource
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
-from lightning_data.order.keys import derive_seed
-from lightning_data.order.mixed import Mix
-from lightning_data.randomness.generators import next_seed
-from lightning_data.randomness.run_seeds import CallState, RunSeeds, UsersSeed
+from lightning_data.order.layout import Tail
+from lightning_data.randomness.run_seeds import CallState
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.node import Node, on_node
 from lightning_data.ranks.skipped_steps import SkippedSteps
@@ -35,43 +32,6 @@ class Placement:
     distributed: bool = False  # the strategy is, even if it has one rank
 
 
-class SeedSource:
-    """Owns each stage's seeds, which are settled when its loaders are first built."""
-
-    def __init__(self, call: CallState) -> None:
-        self._call, self._at_call = call, RunSeeds(call.seed, call.seed)
-        self._by_user = UsersSeed()
-        self._undone: CallState | None = None  # rank 0's state at the call, if the strategy has reset the generator
-        self.settled: dict[Stage, RunSeeds] = {}
-
-    def connect(self, ranks: Ranks) -> None:
-        """A collective, once the strategy has started the ranks. Those whose generators now agree keep agreeing."""
-        calls, states = zip(*ranks.gather((self._call.seed, next_seed(torch.default_generator))), strict=True)
-        self._at_call = RunSeeds(calls[0], calls[0] if len(set(states)) == 1 else self._call.seed)
-        self._undone = ranks.broadcast(self._call) if calls != states else None
-        self._by_user = UsersSeed()
-
-    def noting(self) -> AbstractContextManager[None]:
-        return self._by_user.noting()
-
-    def latest(self) -> RunSeeds:
-        """As far as this rank knows."""
-        number = self._by_user.latest()
-        return self._at_call if number is None else RunSeeds(derive_seed(number), derive_seed(number))
-
-    def of(self, stage: Stage, ranks: Ranks) -> RunSeeds:
-        """A collective. The order is rank 0's."""
-        if stage in self.settled:
-            return self.settled[stage]
-        latest = self.latest()
-        return latest._replace(shared=ranks.broadcast(latest.shared))
-
-    def close(self) -> None:
-        """Gives the call back its effect, which the next reset would undo again."""
-        if self._undone is not None and self._by_user.number is None:
-            self._undone.restore()
-
-
 @dataclass
 class Run:
     options: DataOptions
@@ -79,17 +39,18 @@ class Run:
     ranks: Ranks = field(default_factory=Ranks)
     local_ranks: int = 1
     feed: CudaFeed | None = None
-    groups: dict[Stage, LoaderGroup] = field(default_factory=dict)
+    runners: dict[Stage, StageRunner] = field(default_factory=dict)
+    evaluated: StageRunner | None = None  # that began the latest evaluation pass
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    mixes: dict[str, Mix] = field(default_factory=dict)
+    sampler_progress: dict[str, Any] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
-    watchers: list[Callable[[], None]] = field(default_factory=list)  # for the thread that watches the ranks' board
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # for the thread that watches the ranks' store
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
 
     def open(self, ranks: Ranks, nodes: int, node_rank: int, timeout: float | None) -> None:
-        """A collective, once the ranks exist."""
+        """Starts what watches the ranks, once they exist. A collective."""
         self.ranks, self.local_ranks = ranks, max(ranks.size // max(nodes, 1), 1)
         self.scope.callback(self._close)
         self.scope.enter_context(ranks.watching())
@@ -107,16 +68,17 @@ class Run:
             answer()
 
     def _close(self) -> None:
-        for group in self.groups.values():
-            group.release()
-        self.epoch_calls.release_early()
+        for runner in self.runners.values():
+            runner.release()
+        self.epoch_calls.close()
         self.seeds.close()
         self.ranks.close()
 
     def _watched(self) -> list[Watched]:
-        return [(each.context.stats, each.waiting_for) for group in [*self.groups.values()] for each in group.loaders]
+        return [(each.context.stats, each.waiting_for) for stage in [*self.runners.values()] for each in stage.loaders]
 
-    def context(self, stage: Stage, name: str, index: int, place: Placement, **details: Any) -> Context:
+    def context(self, stage: Stage, name: str, index: int, place: Placement, pad: bool, **details: Any) -> Context:
+        """Returns the context of a stage's loader. Without ``pad``, each sample comes once."""
         return Context(
             stage,
             name,
@@ -124,9 +86,10 @@ class Run:
             place.rank,
             place.replicas,
             place.split,
+            tail=Tail.PAD if pad else Tail.RAGGED if stage == "predict" else Tail.LEVEL,
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
-            mixes=self.mixes,
+            sampler_progress=self.sampler_progress,
             warned=self.warned,
             distributed=place.distributed,
             feed=self.feed,
@@ -135,10 +98,11 @@ class Run:
 
     def add_time(self, stage: Stage, seconds: float) -> None:
         for (kind, _), stats in self.stats.items():
-            stats.elapsed += seconds * (kind == stage)
+            if kind == stage:
+                stats.elapsed += seconds
 
     def report(self, ranks: Ranks, replica: int) -> list[dict[str, Any]]:
-        """A collective among ``ranks``."""
+        """Returns the report's rows. A collective among ``ranks``."""
         gathered = ranks.gather((self.ranks.rank, replica, self.stats))
         rows = []
         for key in self.stats:

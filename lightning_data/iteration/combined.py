@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_data.iteration.group import deciding
-from lightning_data.iteration.modes import Mode
+from lightning_data.iteration.modes import Mode, deciding
 from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.batch import Batch, EmptyLoaderError
-from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.objects.parts import length_of
 from lightning_data.order.layout import BatchPlan
+from lightning_data.order.rows import Rows
 
 
 class StepBatch(NamedTuple):
@@ -26,22 +24,24 @@ class StepBatch(NamedTuple):
     plan: BatchPlan | None = None  # likewise, if known
     place: int = 0  # orders the steps of all ranks; the same for the pieces of a step that was cut
     loader: int = 0  # which one, where they take turns
-    replay: bool = False  # it keeps this rank level with the others, and must not count
+    replay: bool = False  # it keeps this rank in step with the others, and must not count
+    rows: Sequence[Rows | None] = ()  # in evaluation, for each loader; None for one that has no batch in this step
 
 
 def count(loader: PreparedLoader, batch: Batch) -> None:
+    """Enters a batch that has reached a step in the loader's counters."""
     stats = loader.context.stats
     stats.batches += 1
     stats.samples += batch.samples
     stats.repeated += batch.samples if batch.position.cycle else batch.repeats
     if stats.sources is not None:
-        stats.sources.add(loader.sources_of(batch))
+        stats.sources.add(batch.sources)
 
 
 def _warn_of_pairs(loader: PreparedLoader, loaders: Sequence[PreparedLoader]) -> None:
-    """Datasets of one length may be meant to go row by row."""
-    lengths = [length_of(each.dataset) for each in loaders if isinstance(each, IndexedLoader)]
-    if isinstance(loader, IndexedLoader) and lengths.count(length_of(loader.dataset)) > 1:
+    """Warns after a bad sample if another loader has the same length, as the two may be meant to go row by row."""
+    own = loader.indexed_length()
+    if own is not None and [each.indexed_length() for each in loaders].count(own) > 1:
         loader.context.warn(
             "pairs",
             f"After a bad sample, the rows of {loader.name} no longer match those of the loaders that it is combined"
@@ -51,7 +51,7 @@ def _warn_of_pairs(loader: PreparedLoader, loaders: Sequence[PreparedLoader]) ->
 
 
 class CombinedIterator(Iterator[StepBatch]):
-    """Begins with step ``number``, and ends before step ``limit`` at the latest."""
+    """Reads loaders in step, from step ``number`` until the mode ends the epoch or step ``limit`` is reached."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class CombinedIterator(Iterator[StepBatch]):
         number: int = 0,
     ) -> None:
         self._loaders, self._mode, self._open, self._limit, self.number = loaders, mode, opener, limit, number
-        self._positions, self._deciding = list(positions), deciding(loaders)
+        self.positions, self._deciding = list(positions), deciding(loaders)
         self._members = [
             opener(loader, at, self._limit - self.number) for loader, at in zip(loaders, positions, strict=True)
         ]
@@ -73,7 +73,7 @@ class CombinedIterator(Iterator[StepBatch]):
     def _has_ended(self, at: int) -> bool:
         if (steps := self._loaders[at].cycle_to) is not None:
             return self.number >= steps
-        return self._spent[at] or self._positions[at].cycle > 0
+        return self._spent[at] or self.positions[at].cycle > 0
 
     def _is_over(self) -> bool:
         return self.number >= self._limit or self._mode.is_over([self._has_ended(at) for at in self._deciding])
@@ -90,7 +90,7 @@ class CombinedIterator(Iterator[StepBatch]):
                     raise StopIteration
         for at, loader in enumerate(self._loaders):
             if (batch := batches[at] or self._read_on(at)) is not None:
-                batches[at], self._positions[at], self._spent[at] = batch, batch.position, batch.last
+                batches[at], self.positions[at], self._spent[at] = batch, batch.position, batch.last
                 count(loader, batch)
             if loader.context.stats.bad_samples and len(self._loaders) > 1:
                 _warn_of_pairs(loader, self._loaders)
@@ -98,10 +98,11 @@ class CombinedIterator(Iterator[StepBatch]):
         if last := self._is_over():
             self._drop_rests(())
         data, first = [None if batch is None else batch.data for batch in batches], batches[0]
-        positions = self.close() if last else tuple(self._positions)
+        positions = self.close() if last else tuple(self.positions)
         samples, plan = (0, None) if first is None else (first.samples, first.plan)
         place = max(self.number, 0 if first is None else first.position.batches)  # which counts those that have gone
-        return StepBatch(data, self.number - 1, last, positions, samples, plan, place)
+        rows = [None if batch is None else batch.rows for batch in batches]
+        return StepBatch(data, self.number - 1, last, positions, samples, plan, place, rows=rows)
 
     def _read(self, at: int) -> Batch | None:
         batch = None if self._spent[at] else next(self._members[at], None)
@@ -109,17 +110,17 @@ class CombinedIterator(Iterator[StepBatch]):
         return batch
 
     def _read_on(self, at: int) -> Batch | None:
-        """For a loader that has ended once, or that the user cycles."""
+        """Reads the next batch of a loader that has ended once, or that the user cycles."""
         loader = self._loaders[at]
         if self._has_ended(at) and not self._mode.restarts:
-            if self._positions[at].batches or self._positions[at].cycle or loader.context.stage != "train":
+            if self.positions[at].batches or self.positions[at].cycle or loader.context.stage != "train":
                 return None
-        if (batch := self._read(at)) is None and (self._positions[at].batches or self._positions[at].cycle):
-            self._positions[at], self._spent[at] = self._members[at].close(), False
-            self._members[at] = self._open(loader, self._positions[at], self._limit - self.number)
+        if (batch := self._read(at)) is None and (self.positions[at].batches or self.positions[at].cycle):
+            self.positions[at], self._spent[at] = self._members[at].close(), False
+            self._members[at] = self._open(loader, self.positions[at], self._limit - self.number)
             batch = self._read(at)
         if batch is None:
-            again = " when it starts over" * bool(self._positions[at].cycle)
+            again = " when it starts over" if self.positions[at].cycle else ""
             raise EmptyLoaderError(
                 f"There is no batch in {loader.name}{again}, while other loaders have more. Remove it, or give it data"
                 " that can be iterated more than once."
@@ -127,7 +128,7 @@ class CombinedIterator(Iterator[StepBatch]):
         return batch
 
     def _drop_rests(self, unused: Sequence[Batch | None]) -> None:
-        """The epoch has ended with another loader."""
+        """Counts what the loaders have left as dropped, since the epoch has ended with another."""
         self._over = True
         for loader, batch in zip(self._loaders, unused, strict=False):
             loader.context.stats.dropped += 0 if batch is None else batch.samples

@@ -6,18 +6,18 @@ ranks that have none *replay* another's.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
+from enum import Enum, auto
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from lightning_data.iteration.agreement import is_time_to_compare
 from lightning_data.iteration.combined import CombinedIterator, StepBatch, count
 from lightning_data.iteration.modes import MaxSize, Mode
 from lightning_data.iteration.opener import Opener
 from lightning_data.iteration.step_guard import StepGuard
-from lightning_data.loaders.indexed.iterator import IndexedIterator
-from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.iteration.wrappers import is_time_to_compare
+from lightning_data.loaders.batch import BatchIterator
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.objects.containers import likely_rows, rows, sliced
@@ -29,11 +29,17 @@ from lightning_data.ranks.base import Ranks
 _MANY = 2**30
 
 
-class ExactEvaluation:
-    """One loader, or several in step.
+class Collectives(Enum):
+    """What a loop knows of whether its evaluation steps communicate."""
 
-    With ``assume_collectives``, a step that has not run yet is taken to communicate.
-    """
+    IGNORED = auto()  # ranks take their steps without regard to each other, so `ExactEvaluation` is not used
+    WATCHED = auto()  # a step is taken not to, until it is seen to
+    SUSPECTED = auto()  # a step that has not run yet is taken to. No rank goes without a step, as gathers count on one
+    CERTAIN = auto()
+
+
+class ExactEvaluation:
+    """One pass over one loader, or over several in step. It learns nothing from earlier ones, so it resumes exactly."""
 
     def __init__(
         self,
@@ -41,42 +47,38 @@ class ExactEvaluation:
         mode: Mode,
         limit: float,
         ranks: Ranks,
-        assume_collectives: bool,
+        collectives: Collectives,
         before_step: Callable[[], None],
     ) -> None:
         self._before_step = before_step  # on all ranks, also on one that has no batch
-        self._loaders, self._mode, self._limit, self._ranks, self._assume_collectives = (
-            loaders,
-            mode,
-            limit,
-            ranks,
-            assume_collectives,
-        )
-        self._communicates = False
+        self._loaders, self._mode, self._limit, self._ranks = loaders, mode, limit, ranks
+        self._suspects, self._watches = collectives is Collectives.SUSPECTED, collectives is not Collectives.CERTAIN
+        self._communicates = collectives is Collectives.CERTAIN
         self.guard = StepGuard(ranks, loaders[0].context)
         self.steps = 0  # that any rank has run
         self.replays = False  # this rank has replayed
 
     def run(self, positions: Sequence[Position]) -> Generator[StepBatch, None, None]:
-        with self._ranks.watching_collectives(self.guard.before_collective) as visible:
-            self._assumed = self._assume_collectives and not visible
-            passes = self._open_dealt(positions)
+        watching = self._ranks.watching_collectives(self.guard.before_collective) if self._watches else nullcontext()
+        with watching as visible:
+            self._assumed = self._suspects and not visible
+            passes = self._open_planned(positions)
             try:
-                yield from self._follow(passes) if passes else self._in_lockstep(positions)
+                yield from self._follow_plans(passes) if passes else self._in_lockstep(positions)
             finally:
                 for each in passes:
                     each.close()
             self._agree()  # meets a rank that is about to communicate alone
 
     def _agree(self, *values: int) -> list[int]:
-        """A collective, which also tells all ranks whether a step has communicated."""
+        """Returns the maximum of each value, and tells all ranks whether a step has communicated. A collective."""
         talked, *rest = self.guard.agree([self.guard.seen or self._assumed, *values])
         self._communicates |= bool(talked)
         return rest
 
-    def _needs_level(self, lacking: bool, cuts: bool = True) -> bool:
-        """Whether the next step needs equal batches on all ranks. Whole batches are not ``cut`` on a mere chance."""
-        return self._communicates or (self._assume_collectives and not self.steps and (lacking or cuts))
+    def _needs_equal_batches(self, lacking: bool, cuts: bool = True) -> bool:
+        """Whether the next step needs equal batches on all ranks. Only what ``cuts`` well is cut on suspicion."""
+        return self._communicates or (self._suspects and not self.steps and (lacking or cuts))
 
     def _guarded(self, step: StepBatch | None, uneven: bool, last: bool = False) -> Iterator[StepBatch]:
         """Runs a step, or waits in its place on a rank that has none."""
@@ -98,38 +100,36 @@ class ExactEvaluation:
         stats.samples, stats.repeated = stats.samples + samples, stats.repeated + samples
         return StepBatch(data, 0, False, samples=samples, replay=True)
 
-    def _open_dealt(self, positions: Sequence[Position]) -> list[IndexedIterator]:
-        """If every rank can tell from the order alone what each will have in each step."""
-        loaders = [each for each in self._loaders if isinstance(each, IndexedLoader) and each.order.dealt]
-        known = all(each.predictable and not (each.cycle_to or each.leaves_out) for each in loaders)
-        if len(loaders) < len(self._loaders) or not known:
+    def _open_planned(self, positions: Sequence[Position]) -> list[BatchIterator]:
+        """Opens the loaders if every rank can tell from their orders what each will have in each step."""
+        layouts = [layout for loader in self._loaders if (layout := loader.step_layout()) is not None]
+        if len(layouts) < len(self._loaders):
             return []
-        shapes = {(each.order.entries(), each.order.layout) for each in loaders}
-        self._zipped = len(loaders) == 1 or (len(shapes) == 1 and loaders[0].order.layout.batching)
+        self._zipped = len(layouts) == 1 or (len(set(layouts)) == 1 and layouts[0][1].batching)
         if not (self._zipped or isinstance(self._mode, MaxSize)):
             return []
-        self._whole_batches = loaders[0].order.layout.divisible
+        self._whole_batches = layouts[0][1].divisible
         tail = None if self._limit == math.inf and self._zipped else Tail.RAGGED  # or steps must stay as they are
-        passes = [IndexedIterator(*each, self._ranks, True, tail) for each in zip(loaders, positions, strict=True)]
-        for each in passes if self._limit < math.inf else ():
-            each.limit(int(self._limit))
+        opener = Opener(self._ranks, together=False, foresee=True, tail=tail, stops_at_most=False)
+        passes = [opener(loader, at, self._limit) for loader, at in zip(self._loaders, positions, strict=True)]
         if all(each.equal_steps for each in passes):
             return passes
         for each in passes:
             each.close()
         return []
 
-    def _follow(self, passes: list[IndexedIterator]) -> Iterator[StepBatch]:
+    def _follow_plans(self, passes: list[BatchIterator]) -> Iterator[StepBatch]:
+        """Yields the steps of the orders. The ranks need an agreement only before one that is uneven."""
         ends: set[int] = set()  # of the steps of the order that have begun: one that is cut counts once
-        level = False
+        equal = False
         while plans := [(each, plan) for each in passes if (plan := each.upcoming()) is not None]:
             first, uneven = plans[0][1], [plan for _, plan in plans if plan.uneven]
             if first.end not in ends and len(ends) >= self._limit:
                 return
-            if uneven and not level:
+            if uneven and not equal:
                 self._agree()
-                level = self._needs_level(not all(all(plan.parts) for plan in uneven), not self._whole_batches)
-                if level:
+                equal = self._needs_equal_batches(not all(all(plan.parts) for plan in uneven), not self._whole_batches)
+                if equal:
                     for each in passes:
                         each.recut(align if self._zipped else fill)
                     continue
@@ -137,24 +137,29 @@ class ExactEvaluation:
                 ends.add(first.end)
             batches = {each: next(each) for each, plan in plans if plan.samples}
             for each, _ in plans:
-                count(self._loaders[passes.index(each)], batches[each]) if each in batches else each.skip()
+                if each in batches:
+                    count(self._loaders[passes.index(each)], batches[each])
+                else:
+                    each.skip()
+            places = [batches[each].rows if each in batches else None for each in passes]
             data = [batches[each].data if each in batches else None for each in passes]
             samples, last = sum(batch.samples for batch in batches.values()), all(plan.last for _, plan in plans)
-            step = StepBatch(data, 0, last, (), samples, first, first.end, replay=first.replay) if batches else None
+            step = None
+            if batches:
+                step = StepBatch(data, 0, last, (), samples, first, first.end, replay=first.replay, rows=places)
             del batches, data
-            yield from self._guarded(step, bool(uneven) and not level, last)
+            yield from self._guarded(step, bool(uneven) and not equal, last)
 
     def _in_lockstep(self, positions: Sequence[Position]) -> Iterator[StepBatch]:
-        if len(self._loaders) > 1:
-            for loader in self._loaders:
-                if isinstance(loader, IndexedLoader):
-                    loader.order.tail = Tail.PAD  # a step needs a batch of each
-        steps = CombinedIterator(self._loaders, positions, self._mode, Opener(self._ranks, together=False), self._limit)
+        """Yields the steps of loaders whose batches show only by reading, with an agreement before each."""
+        tail = Tail.PAD if len(self._loaders) > 1 else None  # a step needs a batch of each
+        opener = Opener(self._ranks, together=False, tail=tail)
+        steps = CombinedIterator(self._loaders, positions, self._mode, opener, self._limit)
         with closing(steps):
-            yield from self._level_steps(steps)
+            yield from self._agreed_steps(steps)
         self._compare_ranks()
 
-    def _level_steps(self, steps: Iterator[StepBatch]) -> Iterator[StepBatch]:
+    def _agreed_steps(self, steps: Iterator[StepBatch]) -> Iterator[StepBatch]:
         loader = self._loaders[0].loader
         sliceable = is_torch_loader(loader) and loader.batch_size is not None and loader.collate_fn is default_collate
         rest: StepBatch | None = None
@@ -170,13 +175,13 @@ class ExactEvaluation:
                 return
             if is_time_to_compare(self.steps):
                 self._compare_ranks()
-            level = self._needs_level(bool(lacking))
-            if step and level and not whole and size is not None and size > -least:
+            equal = self._needs_equal_batches(bool(lacking))
+            if step and equal and not whole and size is not None and size > -least:
                 step, rest = _part(step, slice(-least), -least), _part(step, slice(-least, None), size + least)
-            if level and lacking:
+            if equal and lacking:
                 data = self.guard.share(step.data if step else [], donor)
                 step = step or self._replay(data)
-            uneven = bool(most != -least and (whole or not level)) or bool(lacking and not level)
+            uneven = bool(most != -least and (whole or not equal)) or bool(lacking and not equal)
             yield from self._guarded(step and step._replace(last=False), uneven)  # all ranks say which is the last
 
     def _compare_ranks(self) -> None:
@@ -185,7 +190,9 @@ class ExactEvaluation:
 
 
 def _part(step: StepBatch, which: slice, samples: int) -> StepBatch:
+    """Returns a step over some rows of this one."""
     plan = step.plan
     by_row = plan is not None and plan.samples == rows(step.data) and plan.samples > 1
     plan = plan._replace(indices=plan.indices[which], samples=samples) if plan and by_row else None
-    return step._replace(data=sliced(step.data, which), plan=plan, samples=samples)
+    places = [each and each.sliced(which, samples) for each in step.rows]
+    return step._replace(data=sliced(step.data, which), plan=plan, samples=samples, rows=places)

@@ -1,7 +1,10 @@
 """The ways in which several loaders make one epoch. A subclass is found by its `name`."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
+
+from lightning_data.loaders.prepared import PreparedLoader
 
 
 class Mode:
@@ -13,7 +16,7 @@ class Mode:
         return max(lengths)
 
     def is_over(self, ended: Sequence[bool]) -> bool:
-        """Given which loaders have come to their end once."""
+        """Whether the epoch is over, given which loaders have come to their end once."""
         return all(ended)
 
 
@@ -46,3 +49,12 @@ class Sequential(Mode):
 
 def modes() -> dict[str, type[Mode]]:
     return {kind.name: kind for kind in Mode.__subclasses__()}
+
+
+def deciding(loaders: Sequence[PreparedLoader]) -> list[int]:
+    """Returns the loaders that have a say in when the epoch ends, which an endless `CycleIterator` has not."""
+    return [at for at, loader in enumerate(loaders) if loader.cycle_to != math.inf] or list(range(len(loaders)))
+
+
+def epoch_length(loaders: Sequence[PreparedLoader], lengths: Sequence[float], mode: Mode) -> float:
+    return mode.length([lengths[at] for at in deciding(loaders)])

@@ -1,15 +1,18 @@
-"""The iterators between one loader and the loop, in their order."""
+"""Opens a loader's pass, and puts the iterators around it that the loop needs. Every pass of every loop begins here."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lightning_data.iteration.agreement import EndTogether
-from lightning_data.iteration.limited import Limited
-from lightning_data.iteration.look_ahead import LookAhead
-from lightning_data.loaders.batch import BatchIterator
+from lightning_data.iteration.wrappers import EndTogether, Limited, LookAhead
+from lightning_data.loaders.batch import BatchIterator, ReadOptions
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.order.layout import Tail
 from lightning_data.ranks.base import Ranks
+
+# A feature that sees or changes each batch is a `Wrapper`, and a line here. They go directly around the loader's pass.
+FEATURES: list[Callable[[BatchIterator, PreparedLoader], BatchIterator]] = []
 
 
 @dataclass(frozen=True)
@@ -19,15 +22,22 @@ class Opener:
     ranks: Ranks = field(default_factory=Ranks)  # that read at the same time
     together: bool = True  # they must end at the same step
     look_ahead: bool = True
-    foresee: bool = False  # the last batch must be known as such, even if a sampler is shorter than it says
+    foresee: bool = False  # see `ReadOptions`
+    tail: Tail | None = None
+    stops_at_most: bool = True  # or the loop counts the steps itself, and `most` only bounds what is loaded ahead
 
     def __call__(self, loader: PreparedLoader, position: Position, most: float = math.inf) -> BatchIterator:
         compares = loader.comparable and (self.together or not position.cycle)
-        batches = source = loader.open(position, self.ranks if compares else Ranks(), self.foresee)
-        if most < math.inf:
-            batches = Limited(batches, int(most))
-        if self.look_ahead and source.reads_ahead:
+        limit = None if most == math.inf else max(int(most), 0)
+        batches = loader.open(
+            position, ReadOptions(self.ranks if compares else Ranks(), limit, self.foresee, self.tail)
+        )
+        for feature in FEATURES:
+            batches = feature(batches, loader)
+        if limit is not None and self.stops_at_most:
+            batches = Limited(batches, limit)
+        if self.look_ahead and batches.reads_ahead:
             batches = LookAhead(batches, loader.context.stats)
-        if self.together and self.ranks.size > 1 and not (source.equal_steps and compares):
+        if self.together and self.ranks.size > 1 and not (batches.equal_steps and compares):
             batches = EndTogether(batches, loader, self.ranks, at_start=not position.batches)
         return batches

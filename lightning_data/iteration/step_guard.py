@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from lightning_data.loaders.context import Context
 from lightning_data.objects.pickling import CopyingPickler
+from lightning_data.options import TRAINER
 from lightning_data.ranks.base import Ranks
 
 _VALUES = 6  # that `agree` can carry; all meetings have one length, since any two may come together
@@ -53,7 +54,7 @@ class StepGuard:
         return _Meeting(present, most == -least, claim % self._ranks.size, rest[len(flags) :][: len(values)])
 
     def agree(self, values: Sequence[int]) -> list[int]:
-        """A collective between steps: the maximum of each value."""
+        """Returns the maximum of each value over the ranks. A collective, between steps."""
         meeting = self._meet(_Doing.BETWEEN, values=values)
         if meeting.doing != {_Doing.BETWEEN}:
             raise self._error("communicate in different steps")
@@ -61,7 +62,7 @@ class StepGuard:
 
     @contextmanager
     def step(self, samples: int, data: list[Any], uneven: bool) -> Iterator[None]:
-        """Around a step. It ends in a collective if it is ``uneven``."""
+        """Watches a step that runs in the block. The block ends in a collective if the step is ``uneven``."""
         self._batch, self.uneven, self._checking = (samples, data), uneven, True
         try:
             yield
@@ -71,7 +72,7 @@ class StepGuard:
             self._batch, self.uneven, self._checking = (0, []), False, False
 
     def wait_idle(self) -> tuple[list[Any], bool] | None:
-        """In place of an uneven step. Returns another rank's batch if a step communicates, and whether to check."""
+        """Waits out an uneven step. If that communicates, returns a batch to replay, and whether to check it."""
         meeting = self._meet(_Doing.IDLE)
         if meeting.doing.isdisjoint((_Doing.COLLECTIVE, _Doing.PARTIAL)):
             return None
@@ -90,7 +91,7 @@ class StepGuard:
             self._check(self._meet(_Doing.COLLECTIVE, digest))
 
     def _settle(self, doing: _Doing, digest: int = 0) -> bool:
-        """One meeting in an uneven step. Returns whether another must follow, as idle ranks have yet to get here."""
+        """Meets the ranks in an uneven step. Returns whether to meet again, as idle ones have yet to get here."""
         meeting = self._meet(doing, digest)
         if meeting.doing <= {_Doing.IDLE, _Doing.DONE}:
             return False
@@ -106,7 +107,7 @@ class StepGuard:
         return self.share(self._batch[1], meeting.donor)
 
     def share(self, data: list[Any], donor: int) -> list[Any]:
-        """A collective: the donor's batch."""
+        """Returns the batch of the rank ``donor``. A collective."""
         own = CopyingPickler.dumps(data) if donor == self._ranks.rank else b""
         return pickle.loads(self._ranks.broadcast(own, donor))
 
@@ -126,6 +127,6 @@ class StepGuard:
 
 
 def cure_for_uneven(context: Context) -> str:
-    if context.stage == "predict":  # which never pads, as on stock Lightning
+    if context.stage == "predict" and context.caller is TRAINER:  # which never pads, as on stock Lightning
         return "use `self.all_gather`, or pass `Trainer(data=DataOptions(gather_predictions=True))` and gather nothing"
-    return "pass `Trainer(data=DataOptions(exact_evaluation=False))`"
+    return f"pass {context.caller.passing('exact_evaluation=False')}"

@@ -7,9 +7,7 @@ import torch
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.fixed_seeds import FixedSeeds
-from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.rank_order import RankOrder
-from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams.sharding import splitters_of
 from lightning_data.objects.parts import datasets_in, direct_generators, generators_in, is_dataset, samplers_in
@@ -18,14 +16,12 @@ from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 
 
-def choose_seeds(
-    loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[PreparedLoader]
-) -> LoaderSeeds:
-    """A collective. ``earlier`` has the stage's other loaders."""
+def choose_seeds(loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[LoaderSeeds]) -> LoaderSeeds:
+    """Returns a loader's seeds. A stream has no ``order``, and ``earlier`` has its stage's others. A collective."""
     ranks = context.ranks if order is not None and context.split else Ranks()
     reachable = context.ranks.size >= context.replicas
     if context.seeds.version == 1 or context.overfit or (order is None and not reachable):
-        return _fixed_seeds(loader, order, context, earlier, ranks, context.ranks)
+        return fixed_seeds(loader, order, context, earlier, context.ranks)
     if order is None:
         by_stream = [[] if each.is_native else [*generators_in(each.source).values()] for each in splitters_of(loader)]
         held, held_ranks = [each for own in by_stream for each in own], context.ranks
@@ -46,12 +42,6 @@ def choose_seeds(
     )
 
 
-def fixed_seeds_of(loader: PreparedLoader) -> FixedSeeds:
-    """For a loader that was built before a checkpoint of format version 1 was loaded. Not a collective."""
-    order = loader.copy.passes.order if isinstance(loader.copy, IndexedCopy) else None
-    return _fixed_seeds(loader.original, order, loader.context, (), Ranks(), Ranks())
-
-
 def _given_generator(loader: Any, order: RankOrder | None) -> torch.Generator | None:
     holders = (order.sampler if order is not None and order.is_computed else None, loader)
     given = (getattr(holder, "generator", None) for holder in holders)
@@ -59,16 +49,25 @@ def _given_generator(loader: Any, order: RankOrder | None) -> torch.Generator | 
     return None if generator is torch.default_generator else generator
 
 
-def _fixed_seeds(
-    loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[PreparedLoader], ranks: Ranks, all_: Ranks
+def fixed_seeds(
+    loader: Any,
+    order: RankOrder | None,
+    context: Context,
+    earlier: Sequence[LoaderSeeds] = (),
+    among: Ranks | None = None,
 ) -> FixedSeeds:
-    """Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not."""
+    """Returns seeds as checkpoint format 1 derives them. A collective ``among`` ranks, if those are given.
+
+    Loaders with equally seeded generators draw alike, as in torch. Loaders that share one must not.
+    """
+    all_ranks = among or Ranks()
+    ranks = all_ranks if order is not None and context.split else Ranks()
     generator, splitters = _given_generator(loader, order), splitters_of(loader) if order is None else []
     by_stream = [direct_generators(datasets_in(each.source)) for each in splitters]
     held = (
         [each for own in by_stream for each in own] if order is None else direct_generators(samplers_in(order.sampler))
     )
-    taken = {id(each) for other in earlier for each in (other.seeds.generator, *other.seeds.held) if each is not None}
+    taken = {id(each) for other in earlier for each in (other.generator, *other.held) if each is not None}
     salt = "" if taken.isdisjoint(map(id, (generator, *held))) else context.salt
     seed = (
         derive_seed(context.seeds.own, context.salt, 0)
@@ -79,7 +78,7 @@ def _fixed_seeds(
         derive_seed(context.seeds.shared, context.salt),
         [list(map(generators.digest, own)) for own in by_stream],
     )
-    origins = all_.broadcast(origins) if splitters else origins
+    origins = all_ranks.broadcast(origins) if splitters else origins
     digests = [digest for origin in origins for digest in origin]
     held_ranks = ranks if order is not None and order.distributed_sampler is None else Ranks()
     return FixedSeeds(

@@ -2,11 +2,11 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import TRAINER, Caller, DataOptions
-from lightning_data.order.mixed import Mix
+from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -17,6 +17,8 @@ Stage = Literal["train", "val", "test", "predict"]
 
 @dataclass(frozen=True)
 class Context:
+    """One loader's place in its run."""
+
     stage: Stage
     name: str = "the loader"
     ranks: Ranks = field(default_factory=Ranks)
@@ -26,20 +28,30 @@ class Context:
     options: DataOptions = field(default_factory=DataOptions)
     caller: Caller = TRAINER
     distributed: bool = False  # the strategy is, even if it has one rank
-    pad: bool = True
+    tail: Tail = Tail.PAD
     overfit: bool = False
-    own_loop: bool = False  # the user iterates it, not the Trainer
-    epoch: int = 0  # in which it is built
+    own_loop: bool = False  # the user iterates the rank's copy, with nothing of ours around it
     salt: str = ""  # tells this loader's seeds from another's
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    mixes: dict[str, Mix] = field(default_factory=dict)  # by salt, the latest, from which a new `MixSampler` goes on
+    sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
+    @property
+    def pad(self) -> bool:
+        return self.tail is Tail.PAD
+
+    @property
+    def resume_cure(self) -> str:
+        return (
+            "Resume with the data and devices that the checkpoint was saved with, or skip the rest of its epoch with"
+            f" {self.caller.passing('resume_from_next_epoch=True')}."
+        )
+
     def warn(self, kind: str, message: str, everywhere: bool = False) -> None:
-        """Once for this loader, and on rank 0 only, unless it is news that only this rank has."""
+        """Warns once for this loader: on rank 0, or ``everywhere`` if it is news that only this rank has."""
         if (self.name, kind) not in self.warned:
             self.warned.add((self.name, kind))
             if everywhere or self.ranks.rank == 0:

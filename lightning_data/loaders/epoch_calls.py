@@ -1,23 +1,39 @@
-"""Calls ``set_epoch`` on users' objects, unless their own code does."""
+"""Calls ``set_epoch`` on users' objects, unless their own code does.
 
-import sys
-import traceback
+To see the user's calls, the method is overridden in the objects' classes for as long as the run lasts.
+"""
+
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from types import FrameType
+from contextvars import ContextVar
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_data.objects.overrides import Override
-from lightning_data.objects.parts import follows_epochs, is_dataset
+from lightning_data.objects.class_overrides import ClassOverrides, classes_with
+from lightning_data.objects.parts import follows_epochs, is_dataset, is_dataset_type
 from lightning_data.randomness.global_rng import SeededRng, rng_lock
 from lightning_data.workers.config import EpochCall
 
+_ours: ContextVar[bool] = ContextVar("a call of set_epoch that we make is under way", default=False)
+
+
+@contextmanager
+def _as_our_call() -> Iterator[None]:
+    token = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(token)
+
+
+def _can_be_noted(part: object) -> bool:
+    return bool(type(part).__weakrefoffset__)
+
 
 class EpochCalls:
-    """One for a run, since its loaders may have parts in common.
+    """Knows on which objects the user has called ``set_epoch``. A run has one, as its loaders may share parts.
 
     A dataset whose epoch the user has set is left to them. So is a sampler: until the next epoch starts, as on stock
     Lightning, or for good in a ``hand_written`` loop.
@@ -25,24 +41,73 @@ class EpochCalls:
 
     def __init__(self, hand_written: bool = False) -> None:
         self._hand_written = hand_written
+        self._overrides = ClassOverrides("set_epoch", self._see_call)
+        self._watched = WeakIdKeyDictionary()  # for each part, a weak reference to the `shard` around it, or None
         self._by_user = WeakIdKeyDictionary()
-        self.tellers = WeakIdKeyDictionary()  # for each part, the `id` of the listeners that told it last
-        self._calling = False
-        self._early: dict[int, Override] = {}
+        self._left_alone = WeakIdKeyDictionary()  # datasets on which a call of the user's may have gone unseen
+        self._in_loader_hook = False
+        self.last_caller = WeakIdKeyDictionary()  # for each part, the `id` of the `EpochListeners` that called it last
 
-    def watch_early(self, datasets: Iterable[Any]) -> None:
-        """Those that the user's code can reach before any loader is built on them."""
-        for part in datasets:
-            if id(part) not in self._early and follows_epochs(part) and (override := self.watch(part)):
-                self._early[id(part)] = override
+    def watch(self, part: object, wrapper: Any = None) -> None:
+        """Notes the user's calls from now on. A call on a part that is read through a ``wrapper`` counts for that."""
+        if not _can_be_noted(part):
+            return
+        self._overrides.add(type(part))
+        if wrapper is None:
+            self._watched.setdefault(part, None)
+            return
+        self._watched[part] = weakref.ref(wrapper)
+        if (call := self.of_user(part)) is not None and self.of_user(wrapper) is None:
+            wrapper.set_epoch(*call[0], **call[1])
 
-    def release_early(self) -> None:
-        while self._early:
-            self._early.popitem()[1].remove()
+    def is_watched(self, part: object) -> bool:
+        return _can_be_noted(part) and part in self._watched and self._overrides.covers(type(part))
+
+    @contextmanager
+    def watching_new_datasets(self) -> Iterator[None]:
+        """Notes the calls on any dataset, for a loader hook, whose dataset we get only when it returns."""
+        constructors = ClassOverrides("__init__", self._see_constructor)
+        for kind in filter(is_dataset_type, classes_with("set_epoch")):
+            self._overrides.add(kind)
+            constructors.add(kind)
+        outer, self._in_loader_hook = self._in_loader_hook, True
+        try:
+            yield
+        finally:
+            self._in_loader_hook = outer
+            constructors.remove()
+
+    def could_see_calls_on(self, part: object) -> bool:
+        """Whether `watching_new_datasets` knew the part's class, where it can watch such a part at all."""
+        watchable = _can_be_noted(part) and is_dataset(part) and follows_epochs(part)
+        return not watchable or self._overrides.covers(type(part))
+
+    def leave_alone(self, part: object) -> None:
+        """Never sets this dataset's epoch from now on."""
+        self._left_alone[part] = True
+
+    def _see_call(self, part: object, set_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _ours.get() or not _can_be_noted(part):
+            return set_epoch(*args, **kwargs)
+        given, reference = [*args, *kwargs.values()], self._watched.get(part)
+        if reference is not None and (wrapper := reference()) is not None and len(given) == 1:
+            self.note(wrapper, given[0])
+            with _as_our_call():
+                return wrapper.set_epoch(given[0])
+        if part in self._watched or (self._in_loader_hook and is_dataset(part)):
+            self._by_user[part] = args, kwargs
+        return set_epoch(*args, **kwargs)
+
+    def _see_constructor(self, part: object, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        self.forget([part])  # a constructor that sets a first epoch does not take over the later ones
 
     def of_user(self, part: object) -> EpochCall | None:
-        """The latest call that the user's code was seen to make."""
-        return self._by_user.get(part) if self._by_user and type(part).__weakrefoffset__ else None
+        """Returns the latest call that the user's code was seen to make on this part."""
+        return self._by_user.get(part) if self._by_user and _can_be_noted(part) else None
+
+    def is_left_alone(self, part: object) -> bool:
+        return _can_be_noted(part) and part in self._left_alone
 
     def note(self, part: object, epoch: int) -> None:
         self._by_user[part] = (epoch,), {}
@@ -53,118 +118,69 @@ class EpochCalls:
                 del self._by_user[part]
 
     def epoch_starts(self, samplers: Iterable[Any]) -> None:
-        self.forget(() if self._hand_written else samplers)
+        if not self._hand_written:
+            self.forget(samplers)
 
     def call_set_epoch(self, parts: Iterable[Any], epoch: int) -> None:
-        outer, self._calling = self._calling, True
-        try:
+        """Calls it on those of the parts that are not the user's to set."""
+        with _as_our_call():
             for part in parts:
-                if self.of_user(part) is None:
+                if self.of_user(part) is None and not self.is_left_alone(part):
                     part.set_epoch(epoch)
-        finally:
-            self._calling = outer
 
-    def watch(self, part: object, wrapper: Any = None) -> Override | None:
-        """A call on a part that is read through a ``wrapper`` counts as a call on that."""
-        if not (type(part).__weakrefoffset__ and hasattr(part, "__dict__")):
-            return None
-        if isinstance(inherited := vars(part).get("set_epoch"), Override) and inherited.owner is not part:
-            del vars(part)["set_epoch"]  # it is a shallow copy of a part that we watch
-        if wrapper is not None and (call := self.of_user(part)) is not None:
-            self._call(wrapper, wrapper.set_epoch, *call[0], **call[1])
-        return Override(
-            part, "set_epoch", partial(self._call, part) if wrapper is None else partial(self._via, wrapper)
-        )
-
-    def _call(self, part: object, set_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._calling:
-            self._by_user[part] = args, kwargs
-        return set_epoch(*args, **kwargs)
-
-    def _via(self, wrapper: Any, set_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._calling or len(given := [*args, *kwargs.values()]) != 1:
-            return set_epoch(*args, **kwargs)
-        self._by_user[wrapper], self._calling = ((given[0],), {}), True
-        try:
-            return wrapper.set_epoch(given[0])
-        finally:
-            self._calling = False
-
-    @contextmanager
-    def watching_new_datasets(self) -> Iterator[None]:
-        """For a loader hook, whose dataset we get only after the call. This slows the hook's Python code."""
-
-        def see(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and frame.f_code.co_name == "set_epoch" and frame.f_code.co_argcount > 1:
-                part, epoch = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
-                if is_dataset(part) and type(part).__weakrefoffset__ and not _is_being_made(part, frame):
-                    self.note(part, epoch)
-
-        if sys.getprofile() is not None:  # there is room for one profiler only
-            yield
-            return
-        sys.setprofile(see)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
+    def close(self) -> None:
+        """Gives the classes their own ``set_epoch`` back."""
+        self._overrides.remove()
 
     def __reduce__(self) -> Any:
         return EpochCalls, ()
 
 
-def _is_being_made(part: object, frame: FrameType) -> bool:
-    """A constructor that sets a first epoch does not take over the later ones."""
-    callers = (each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "__init__")
-    return any(each.f_code.co_argcount and each.f_locals.get(each.f_code.co_varnames[0]) is part for each in callers)
-
-
 class EpochListeners:
-    """The parts of one loader that have ``set_epoch``, watched for as long as they are in it."""
+    """The parts of one loader that have ``set_epoch``, and our latest call on them, which workers repeat."""
 
     def __init__(self, calls: EpochCalls) -> None:
         self._calls = calls
         self.parts: list[Any] = []
-        self._overrides: list[Override | None] = []
+        self.seed = self.times_told = 0  # the seed under which our latest call ran, and the number of our calls
         self._told: EpochCall | None = None
-        self.seed = self.times_told = 0
+        self._wrapped: list[Any] = []
         self._alone = True  # no call on these parts has come from elsewhere since our first
 
     def watch(self, parts: Iterable[Any], wrapped: Sequence[tuple[Any, Any]] = ()) -> None:
-        """``wrapped`` has streams, each with the part through which it is read."""
-        self.release()
-        self.parts = [part for part in parts if hasattr(part, "set_epoch") and follows_epochs(part)]
-        self._overrides = [self._calls.watch(part) for part in self.parts]
-        self._overrides += [self._calls.watch(inner, outer) for inner, outer in wrapped if follows_epochs(inner)]
+        """Takes these as the loader's parts. ``wrapped`` has streams, each with the part through which it is read."""
+        self.parts = list(filter(follows_epochs, parts))
+        self._wrapped = [inner for inner, _ in wrapped]
+        for part in self.parts:
+            self._calls.watch(part)
+        for inner, outer in wrapped:
+            if follows_epochs(inner):
+                self._calls.watch(inner, outer)
 
     def call_set_epoch(self, epoch: int, seed: int) -> None:
-        """What they draw is the same on every rank, in every worker and after a resume."""
-        if self.parts:
-            self._alone = not self.times_told or self.made_every_call()
-            self._calls.tellers.update((part, id(self)) for part in self.parts if type(part).__weakrefoffset__)
-            self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
-            with rng_lock, SeededRng(seed):
-                self._calls.call_set_epoch(self.parts, epoch)
+        """Calls it under ``seed``, so that its draws are the same on every rank, in every worker and after a resume."""
+        if not self.parts:
+            return
+        self._alone = not self.times_told or self.made_every_call()
+        self._calls.last_caller.update((part, id(self)) for part in filter(_can_be_noted, self.parts))
+        self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
+        with rng_lock, SeededRng(seed):
+            self._calls.call_set_epoch(self.parts, epoch)
 
     def made_every_call(self) -> bool:
         """Whether neither the user nor another loader calls ``set_epoch`` on the parts. Only ours can be repeated."""
         calls = self._calls
         return self._alone and all(
-            type(part).__weakrefoffset__ and calls.of_user(part) is None and calls.tellers.get(part) == id(self)
+            _can_be_noted(part) and calls.of_user(part) is None and calls.last_caller.get(part) == id(self)
             for part in self.parts
         )
 
     def covers(self, parts: Iterable[Any]) -> bool:
         """Whether a call on any of these would be seen."""
-        return set(map(id, parts)) <= {id(override.owner) for override in filter(None, self._overrides)}
+        own = {id(part) for part in (*self.parts, *self._wrapped) if self._calls.is_watched(part)}
+        return set(map(id, parts)) <= own
 
     def calls(self) -> list[EpochCall | None]:
-        return [self._calls.of_user(part) or self._told for part in self.parts]
-
-    def release(self) -> None:
-        for override in filter(None, self._overrides):
-            override.remove()
-        self._overrides = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_overrides": []}
+        """Returns the latest call on each part: the user's, or else ours."""
+        calls = self._calls
+        return [calls.of_user(part) or (None if calls.is_left_alone(part) else self._told) for part in self.parts]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning_data.loaders.epoch_calls import EpochListeners
+from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.workers.config import LoaderPass
 
 
@@ -14,8 +15,8 @@ class Passes:
         self.armed: LoaderPass | None = None
         self.latest = LoaderPass()
 
-    def arm(self, link: LoaderPass) -> None:
-        self.armed = self.latest = link
+    def arm(self, loader_pass: LoaderPass) -> None:
+        self.armed = self.latest = loader_pass
 
     def disarm(self) -> None:
         self.armed = None
@@ -27,6 +28,15 @@ class Passes:
     def spare(self) -> LoaderPass:
         settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
         return LoaderPass(settings, self.listeners.parts)
+
+    def model_spares_on(self, loader_pass: LoaderPass) -> None:
+        self.latest = loader_pass
+
+    def read_seeds(self, seeds: LoaderSeeds) -> None:
+        """Gives the loader's samplers the seeds of an epoch that starts now. A stream has no samplers."""
+
+    def start_epoch(self, epoch: int) -> None:
+        """Tells the loader's samplers the epoch."""
 
     def release(self) -> None:
         pass

@@ -6,11 +6,6 @@ from typing import Any, NamedTuple
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.workers.config import StreamState
 
-RESUME_CURE = (
-    "Resume with the data and devices that the checkpoint was saved with, or skip the rest of its epoch with"
-    " `Trainer(data=DataOptions(resume_from_next_epoch=True))`."
-)
-
 
 class PastEpochs(NamedTuple):
     """A run of like epochs, for a sampler or stream that depends on how it was read before."""

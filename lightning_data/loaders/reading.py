@@ -8,7 +8,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.position import RESUME_CURE
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.workers.config import LoaderPass
@@ -99,5 +98,5 @@ def progress_bar(context: Context, total: int | None, unit: str = "batch") -> "t
 def ended_early(context: Context, wanted: int, found: int) -> RuntimeError:
     return RuntimeError(
         f"Cannot resume {context.name} on rank {context.ranks.rank}: {wanted} batches had been consumed, and it now"
-        f" ends after {found}. {RESUME_CURE}"
+        f" ends after {found}. {context.resume_cure}"
     )

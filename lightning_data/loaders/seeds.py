@@ -6,14 +6,24 @@ Stored positions depend on how seeds are derived here, so a change needs a new `
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.randomness.generators import BorrowedGenerators
+from lightning_data.randomness.global_rng import RngState
 from lightning_data.ranks.base import Ranks
+
+
+class SamplerStart(NamedTuple):
+    """What ``set_epoch`` has told a loader's sampler, and the random states that the call has left."""
+
+    epoch: int = 0  # the loop's, unless the user has set another on the loader's sampler
+    by_user: bool = False
+    random: RngState | None = None  # of the global generators, as the sampler sees them
+    held: Sequence[Any] | None = None  # the states of its own
 
 
 @dataclass(frozen=True)
@@ -26,20 +36,35 @@ class EpochSeeds:
     held: Sequence[Any] = field(default=(), compare=False)
     dataset_digests: Mapping[str, int] = field(default_factory=dict, compare=False)  # of the dataset's generators
     lasting: int = 0  # the same in every epoch, for orders that run on from one to the next
+    sampler: SamplerStart = field(default=SamplerStart(), compare=False)
+
+    def for_batches(self, rank: int, epoch: int, cycle: int) -> int:
+        """Returns the key from which the seed of each batch of an indexable dataset is derived."""
+        return derive_seed(self.for_lasting_workers(rank), epoch, cycle)
+
+    def for_lasting_workers(self, rank: int) -> int:
+        return derive_seed(self.seed, "fetch", rank)
+
+    def for_workers(self, rank: int, epoch: int, cycle: int) -> int:
+        return derive_seed(self.for_lasting_workers(rank), epoch, cycle, "workers")
+
+    def for_dataset_generators(self, rank: int, epoch: int, cycle: int) -> dict[str, int]:
+        return {path: derive_seed(each, epoch, cycle, rank) for path, each in self.dataset_digests.items()}
 
     def for_sampler(self, epoch: int, cycle: int) -> BorrowedGenerators:
+        """Returns the scope in which a sampler's own generators have their states for one pass."""
         seeds = [derive_seed(str(state), cycle) for state in self.states] if cycle else []
         return BorrowedGenerators(self.held, None if cycle else self.states, seeds)
 
     def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
-        """Generators that the user seeded alike stay alike, as for zipped streams. One that is used twice does not."""
+        """Returns a seed for each of the streams' generators. Separate ones that the user seeded alike stay alike."""
         return [
             derive_seed(str(state), use, cycle, stage) for state, use in zip(self.states, uses(self.held), strict=True)
         ]
 
 
 def uses(held: Sequence[Any]) -> list[int]:
-    """For each generator, how often it has come before."""
+    """Counts, for each generator in the list, how often it has come before."""
     counts: Counter[int] = Counter()
     before = []
     for generator in held:
@@ -50,6 +75,8 @@ def uses(held: Sequence[Any]) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class LoaderSeeds:
+    """The owner of one loader's seeds. `read` gives those of an epoch, which then travel in its `Position`."""
+
     seed: int
     shared: int  # the same on all ranks, even if `seed` is not
     generator: torch.Generator | None = None  # the loader's, or that of torch's shuffle
@@ -62,25 +89,25 @@ class LoaderSeeds:
 
     @property
     def current_generator(self) -> torch.Generator | None:
-        """Follows one that is assigned to the sampler, unless ranks would have to find out who has one."""
+        """The shuffle's generator. One that is assigned later counts, unless ranks would have to ask who has one."""
         assigned = getattr(self.shuffle, "generator", None)
         given = isinstance(assigned, torch.Generator) and assigned is not torch.default_generator
         return assigned if given and (self.generator is not None or self.ranks.size == 1) else self.generator
 
     def read(self) -> EpochSeeds:
-        """A collective, if there are generators."""
+        """Returns the seeds of an epoch that starts now. A collective, if there are generators."""
         generator = self.current_generator
         seed = self.seed if generator is None else self.ranks.broadcast(generators.next_seed(generator))
         states = self.held_ranks.broadcast(list(map(generators.encode, self.held))) if self.held else []
         return EpochSeeds(seed, states, generator is not None, self.held, lasting=self.seed)
 
     def after(self, epoch: EpochSeeds) -> EpochSeeds:
-        """What this rank expects `read` to give next, if no generators are held."""
+        """Returns what this rank expects `read` to give next, if no generators are held."""
         generator = self.current_generator if epoch.drawn else None
         return epoch if generator is None else replace(epoch, seed=generators.next_seed(generator))
 
     def move_on(self) -> None:
-        """The next epoch gets new draws, and code that shares a generator does not repeat this epoch's."""
+        """Moves the user's generators on, so that neither the next epoch nor their own code repeats these draws."""
         seeds = [_following(generators.encode(each)) for each in self.held]
         if (own := self.current_generator) is not None:
             generators.next_seed(own, move=True)
@@ -96,7 +123,7 @@ class LoaderSeeds:
                 generators.set_state(generator, state)
 
     def after_streams(self, epoch: EpochSeeds) -> None:
-        """The next epoch does not depend on whether this one was read here or in workers."""
+        """Leaves the streams' generators in the same state whether the epoch was read here or in workers."""
         for generator, start in zip(self.held, epoch.states, strict=False):
             generators.reseed(generator, _following(start))
 

@@ -89,14 +89,14 @@ def is_sampler(value: object) -> bool:
 
 
 @cache
-def _is_dataset_type(kind: type) -> bool:
+def is_dataset_type(kind: type) -> bool:
     duck = hasattr(kind, "__getitems__") or (hasattr(kind, "set_epoch") and hasattr(kind, "__getitem__"))
     return duck or issubclass(kind, Dataset)
 
 
 def is_dataset(value: object) -> bool:
     kind: type = type(value)
-    return _is_dataset_type(kind) or isinstance(value, Dataset)
+    return is_dataset_type(kind) or isinstance(value, Dataset)
 
 
 def samplers_in(*roots: object) -> list[Any]:

@@ -26,6 +26,7 @@ class BatchPlan(NamedTuple):
     uneven: bool = False  # some rank has less to do in it than another
     replay: bool = False  # the batch is another rank's, and must not count
     parts: Sequence[Sequence[Any]] = ()  # every rank's entries up to `end`, if it is uneven and can be cut again
+    offset: int = 0  # this rank's samples in earlier steps that have the same `end`
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Layout:
         if self.blocks or (self.grouped and full):
             return slice(rank * self.width, (rank + 1) * self.width)
         return slice(rank, None, self.replicas)
+
+    def takes_turns(self, end: int) -> bool:
+        """Whether the ranks take every n-th sample of the step that ends at this entry, rather than a run each."""
+        return self.batching and not self.blocks and not (self.grouped and end % self.span == 0)
 
     def usable(self, entries: int, tail: Tail) -> int:
         """What `drop_last` leaves: whole steps where ranks must stay level, else the whole batches of one device."""

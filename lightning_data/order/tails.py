@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning_data.order.layout import BatchPlan, Layout, Tail
 
-Parts = Sequence[Sequence[Any]]
+Parts = Sequence[Sequence[Any]]  # each rank's entries of one step
+Cut = Callable[[Parts, Layout, int], list[BatchPlan]]  # makes this rank's steps of those, given where they end
 
 
 def last_steps(
@@ -26,13 +27,13 @@ def last_steps(
         own = group[layout.slice(layout.rank)]
         steps += [
             step_over(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),
-            layout.step(own[-1:], end),
+            layout.step(own[-1:], end, offset=len(own) - 1),
         ]
     else:
         size = layout.width - 1 if len(group) > layout.span else opening_size(len(group), layout, tail)
-        if opening := size * (not start) * layout.replicas:
+        if opening := 0 if start else size * layout.replicas:
             steps.append(layout.step(group[:opening][layout.slice(layout.rank)], end))
-        steps.append(step_over(group[opening:], layout, end))
+        steps.append(step_over(group[opening:], layout, end)._replace(offset=opening // layout.replicas))
     steps[-1] = steps[-1]._replace(last=True, dropped=dropped)
     return steps
 
@@ -60,14 +61,15 @@ def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
         done = size
 
 
-def cut_again(
-    steps: Iterable[BatchPlan], layout: Layout, cut: Callable[[Parts, Layout, int], list[BatchPlan]]
-) -> Iterator[BatchPlan]:
+def cut_again(steps: Iterable[BatchPlan], layout: Layout, cut: Cut) -> Iterator[BatchPlan]:
     """Replaces each uneven step, and what else was cut from its entries."""
     for _, alike in groupby(steps, key=lambda step: step.end):
         old = list(alike)
         first = next((i for i, step in enumerate(old) if step.parts), None)
-        new = old if first is None else old[:first] + cut(old[first].parts, layout, old[first].end)
+        new = old
+        if first is not None:
+            pieces = cut(old[first].parts, layout, old[first].end)
+            new = old[:first] + [piece._replace(offset=old[first].offset + piece.offset) for piece in pieces]
         yield from new[:-1]
         yield new[-1]._replace(last=old[-1].last, dropped=old[-1].dropped)
 
@@ -82,9 +84,8 @@ def align(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
     for cut in equal_cuts(sizes):
         replay = sizes[layout.rank] < cut.stop
         piece = (longest if replay else parts[layout.rank])[cut]
-        steps.append(
-            layout.step([piece] if layout.divisible else piece, end, uneven=min(sizes) < cut.stop, replay=replay)
-        )
+        entries, uneven = [piece] if layout.divisible else piece, min(sizes) < cut.stop
+        steps.append(layout.step(entries, end, uneven=uneven, replay=replay, offset=cut.start))
     return steps
 
 
@@ -92,9 +93,8 @@ def fill(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
     """Steps in which short parts are filled up with repeats."""
     own, longest = parts[layout.rank], max(parts, key=len)
     full = [*own, *islice(cycle(longest), len(longest) - len(own))]
-    return [
-        layout.step(
-            full[at : at + layout.width], end, repeats=layout.samples(full[max(at, len(own)) : at + layout.width])
-        )
-        for at in range(0, len(full), layout.width)
-    ]
+    steps = []
+    for at in range(0, len(full), layout.width):
+        repeats = layout.samples(full[max(at, len(own)) : at + layout.width])
+        steps.append(layout.step(full[at : at + layout.width], end, repeats=repeats, offset=at))
+    return steps

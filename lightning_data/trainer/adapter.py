@@ -9,9 +9,10 @@ from torchmetrics import Metric
 
 from lightning_data.checkpoint.tracker import Counters, LoggedSum
 from lightning_data.connector.run import Placement, Run
-from lightning_data.iteration.group import LoaderGroup
+from lightning_data.loaders.position import Position
 from lightning_data.objects.metrics import metrics_in
-from lightning_data.ranks.connect import data_parallel_place, timeout_of
+from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.connect import connect, data_parallel_place, timeout_of
 from lightning_data.trainer.names import Lightning
 
 if TYPE_CHECKING:
@@ -122,6 +123,9 @@ class Adapter:
         split = chosen.use_distributed_sampler and (replicas == 1 or bool(self.trainer.distributed_sampler_kwargs))
         return Placement(rank, replicas, split, chosen.is_distributed)
 
+    def connect(self) -> Ranks:
+        return connect(self.trainer.strategy)
+
     def process(self, loader: Any) -> Any:
         self.lightning.seed_workers(loader, self.trainer.global_rank)
         return self.trainer.strategy.process_dataloader(loader)
@@ -188,8 +192,11 @@ class Adapter:
         owners = _by_name(self.users_owners("on_train_epoch_end"))
         return {"self" if owner is self.module else name: owner for name, owner in owners.items()}
 
-    def groups(self) -> Mapping[str, LoaderGroup]:
-        return cast(Mapping[str, LoaderGroup], self.run.groups)
+    def loader_generators(self) -> Mapping[str, Mapping[str, Any]]:
+        return {stage: runner.generators() for stage, runner in self.run.runners.items()}
+
+    def next_starts(self) -> Sequence[Position]:
+        return list(runner.starts) if (runner := self.run.runners.get("train")) else ()
 
     # For saving and resuming.
 

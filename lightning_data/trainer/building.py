@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from torch.utils.data import IterableDataset, SequentialSampler
 
 from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.prepare import prepare_combined, prepare_dataloader
+from lightning_data.connector.runner import StageRunner
 from lightning_data.connector.sources import Passed
-from lightning_data.iteration.group import LoaderGroup
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.cycle_iterator import CycleIterator
-from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import retire_iterators
 from lightning_data.loaders.streams.sharding import splitters_of
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.options import DataOptions
+from lightning_data.order.layout import Tail
 from lightning_data.report.stats import LoaderStats
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.combined_loader import (
@@ -41,7 +42,7 @@ class Builder:
     def build(self, source: Any) -> LoadersMixin:
         """A collective."""
         adapter, run, stage = self.adapter, self.adapter.run, self.stage
-        if (earlier := run.groups.get(stage)) is not None:
+        if (earlier := run.runners.get(stage)) is not None:
             earlier.release()
         doing = f"`{source.name}`" if source.is_module() else f"the {stage} loader passed to the Trainer"
         with run.ranks.together(doing):
@@ -57,32 +58,29 @@ class Builder:
             members = [("", given.combined)] if custom else zip(keys_of(given.combined), given.members, strict=True)
             for index, (key, member) in enumerate(members):
                 prepared.append(self._prepare(member, self._context(index, key), given.origin, given.fresh, prepared))
-        group = run.groups[stage] = LoaderGroup(prepared, mode_of(given.combined), [Position()] * len(prepared))
-        for at, (old, new) in enumerate(zip(earlier.loaders if earlier else (), prepared, strict=False)):
-            if earlier and old.source is new.source:
-                group.starts[at], prepared[at] = earlier.starts[at], replace(new, integers=old.integers)
+        runner = run.runners[stage] = StageRunner(prepared, mode_of(given.combined))
+        if earlier is not None:
+            runner.take_over(earlier)
         loaders = cast(LoadersMixin, adapter.trainer._loaders_class([]))
-        loaders.adopt(given.combined, group, custom)
+        loaders.adopt(given.combined, runner, custom)
         return loaders
 
     def follow_swaps(self, loaders: LoadersMixin) -> list[PreparedLoader]:
         """A collective. Prepares the members that the user has swapped, and returns them."""
-        group, members = loaders.group, loaders.members()
+        runner, members = loaders.runner, loaders.members()
         swapped = self.adapter.run.ranks.all_reduce_max([changed for _, changed in members])
         if not any(swapped):
             return []
         new = {at: Passed(members[at][0])() for at, changed in enumerate(swapped) if changed}
         if loaders.custom:
-            whole = cast(SelfIterating, group.loaders[0].original).combined
+            whole = cast(SelfIterating, runner.loaders[0].original).combined
             whole.flattened, new = [member for member, _ in members], {0: whole}
         for at, member in new.items():
-            group.loaders[at].release()
-            key = group.loaders[at].name.removeprefix(f"{self.stage}_dataloader")
+            context = self._context(at, runner.loaders[at].name.removeprefix(f"{self.stage}_dataloader"))
             origin = "put into the `CombinedLoader`"
-            group.loaders[at] = self._prepare(member, self._context(at, key), origin, False, group.loaders[:at])
-            group.starts[at] = Position()
+            runner.swap(at, partial(self._prepare, member, context, origin, False, runner.loaders[:at]))
         loaders.show()
-        return [group.loaders[at] for at in new]
+        return [runner.loaders[at] for at in new]
 
     def _context(self, index: int, key: str) -> Context:
         adapter, run, stage = self.adapter, self.adapter.run, self.stage
@@ -92,10 +90,9 @@ class Builder:
             name,
             index,
             adapter.placement(),
+            self.pad,
             options=options if adapter.trainer.state.fn == "fit" else replace(options, static_datasets=False),
-            pad=self.pad,
             overfit=adapter.overfits and stage in ("train", "val"),
-            epoch=adapter.epoch,
             seeds=run.seeds.settled[stage],
             stats=run.stats.setdefault((stage, index), LoaderStats(name)),
         )
@@ -106,7 +103,7 @@ class Builder:
         if is_combined(loader):
             members: list[PreparedLoader] = []
             for number, member in enumerate(loader.flattened):
-                inner = replace(context, pad=True, salt=f"{context.salt}/{number}")
+                inner = replace(context, tail=Tail.PAD, salt=f"{context.salt}/{number}")
                 members.append(self._prepare(member, inner, origin, fresh, [*earlier, *members]))
             return prepare_combined(SelfIterating(loader, [member.outer for member in members]), members, context)
         plain = loader.loader if isinstance(loader, CycleIterator) else loader
@@ -115,7 +112,9 @@ class Builder:
             self._advise(plain, context)
             if fresh:
                 retire_iterators(plain)
-        prepared = prepare_dataloader(loader, context, self.process or self.adapter.process, earlier)
+        prepared = prepare_dataloader(
+            loader, context, self.process or self.adapter.process, earlier, self.adapter.epoch
+        )
         if is_torch_loader(prepared.outer):
             self.adapter.lightning.check_workers(self.adapter.trainer, prepared.outer, f"{self.stage}_dataloader")
         return prepared

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten  # as Lightning nests loaders
 
+from lightning_data.connector.runner import StageRunner
 from lightning_data.iteration.combined import StepBatch
-from lightning_data.iteration.group import LoaderGroup
 from lightning_data.iteration.modes import Mode, modes
 from lightning_data.objects.containers import around_frozen, holds_frozen
 from lightning_data.objects.overrides import override_method
@@ -60,21 +60,21 @@ def _length(combined: Any) -> int:
 
 
 class LoadersMixin(CombinedLoaderBase):
-    """It shows this rank's loaders to the Trainer's properties. `group` has their descriptions."""
+    """It shows this rank's loaders to the Trainer's properties. `runner` has their descriptions."""
 
-    group: LoaderGroup
-    custom: bool  # the user's subclass iterates the members itself, as the group's only loader
+    runner: StageRunner
+    custom: bool  # the user's subclass iterates the members itself, as the runner's only loader
     _given: Any  # the user's CombinedLoader
     _as_built: list[tuple[Any, Any]]  # each member as it was given, and as it is shown
     _hidden = False
 
-    def adopt(self, given: Any, group: LoaderGroup, custom: bool) -> None:
+    def adopt(self, given: Any, runner: StageRunner, custom: bool) -> None:
         vars(self).update(vars(given), _iterator=None)
-        self._given, self.group, self.custom = given, group, custom
+        self._given, self.runner, self.custom = given, runner, custom
         self.show()
 
     def show(self) -> None:
-        loaders = self.group.loaders
+        loaders = self.runner.loaders
         self._flattened = (
             [each.outer for each in loaders[0].leaves()] if self.custom else [each.shown for each in loaders]
         )
@@ -107,15 +107,15 @@ class LoadersMixin(CombinedLoaderBase):
 
     def _state_dicts(self) -> list[Any]:
         """For stock Lightning, should it open our checkpoint. The state of a loader that we seek in is no use to it."""
-        sought = any(has_state(each.loader) and not each.keeps_own_state for each in self.group.loaders)
+        sought = any(has_state(each.loader) and not each.keeps_own_state for each in self.runner.loaders)
         return [] if sought else super()._state_dicts()
 
     def nested(self, data: list[Any]) -> Any:
-        single = self.group.mode.in_turn or self._iterables is self._flattened[0]
+        single = self.runner.mode.in_turn or self._iterables is self._flattened[0]
         return data[0] if single else tree_unflatten(data, self._spec)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "group": LoaderGroup([], self.group.mode, [])}
+        return {**vars(self), "runner": StageRunner([], self.runner.mode)}
 
 
 class FetcherSource:

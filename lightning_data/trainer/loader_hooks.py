@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from lightning_data.connector.sources import EarlyBuilds, Passed, is_factory
 from lightning_data.loaders.context import Stage
+from lightning_data.loaders.cycle_iterator import CycleIterator
+from lightning_data.loaders.streams.sharding import unsharded
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_dataset, is_epoch_listener, is_torch_loader
 from lightning_data.objects.walk import find
@@ -21,6 +23,10 @@ class Given(NamedTuple):
     members: list[Any]
     origin: str  # in words
     fresh: bool  # made for this run
+
+
+def _leads_to_datasets(value: object) -> bool:
+    return is_combined(value) or is_torch_loader(value) or is_dataset(value) or isinstance(value, CycleIterator)
 
 
 class LoaderHooks:
@@ -43,14 +49,10 @@ class LoaderHooks:
         roots = [adapter.module, adapter.datamodule, *adapter.loader_sources()]
 
         def enter(value: Any) -> bool:
-            return (
-                any(value is root for root in roots)
-                or is_combined(value)
-                or is_torch_loader(value)
-                or is_dataset(value)
-            )
+            return any(value is root for root in roots) or _leads_to_datasets(value)
 
-        adapter.run.epoch_calls.watch_early(find(roots, is_epoch_listener, enter).values())
+        for dataset in find(roots, is_epoch_listener, enter).values():
+            adapter.run.epoch_calls.watch(dataset)
 
     @contextmanager
     def building_in_configure_optimizers(self, resuming: bool) -> Iterator[None]:
@@ -89,11 +91,28 @@ class LoaderHooks:
             )
         with ExitStack() as stack:
             stack.enter_context(adapter.run.seeds.noting())
-            earlier = adapter.run.groups.get(stage)
-            if adapter.reloads_every and (earlier is None or any(each.listeners.parts for each in earlier.loaders)):
+            if reloads := adapter.reloads_every and method == "fit":
                 stack.enter_context(adapter.run.epoch_calls.watching_new_datasets())
             combined = self._combined(call(), stage)
-            return Given(combined, [Passed(member)() for member in combined.flattened], origin, fresh)
+            members = [Passed(member)() for member in combined.flattened]
+        if reloads:
+            self._leave_unseen_alone(members, origin)
+        return Given(combined, members, origin, fresh)
+
+    def _leave_unseen_alone(self, loaders: list[Any], origin: str) -> None:
+        """Leaves the epoch of a dataset to the user if its class is so new that their call would have gone unseen."""
+        run, datasets = self._adapter.run, find(loaders, is_epoch_listener, _leads_to_datasets).values()
+        for outer in datasets:
+            if run.epoch_calls.could_see_calls_on(dataset := unsharded(outer)):
+                continue
+            run.epoch_calls.leave_alone(outer)
+            if (kind := (type(dataset).__qualname__, "unseen")) not in run.warned:
+                run.warned.add(kind)
+                self._adapter.lightning.warn(
+                    f"The class `{type(dataset).__name__}` was defined or imported while the loader {origin} was being"
+                    " built, so the Trainer cannot tell whether you have called its `set_epoch`, and does not call it."
+                    " Define or import the class before `fit`."
+                )
 
     def _call_hook(self, stage: Stage, source: Any) -> Any:
         early = self._early.peek(source.name) if self._collecting else self._early.take(source.name)

@@ -7,6 +7,7 @@ epoch, its flags are cleared, and the position is applied once the epoch has sta
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +15,15 @@ import torch
 from lightning_data.checkpoint.buffers import restore_buffers
 from lightning_data.checkpoint.format import ResumePhase, RunRecord
 from lightning_data.checkpoint.kept_state import checkpointed_state_kept
-from lightning_data.checkpoint.reader import CheckpointReader
 from lightning_data.checkpoint.step_outputs import empty_attributes
-from lightning_data.iteration.group import LoaderGroup
+from lightning_data.connector.runner import StageRunner
 from lightning_data.loaders.context import Stage
-from lightning_data.loaders.indexed.loader import IndexedLoader
-from lightning_data.loaders.position import Bookmark, PassEnd, Position, StreamPosition
+from lightning_data.loaders.position import Position
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_dataset, is_generator, is_sampler, is_torch_loader, may_hold_data
 from lightning_data.objects.walk import find
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.workers.config import StreamState, WorkerState
+from lightning_data.trainer.checkpoint_reader import CheckpointReader
 from lightning_data.workers.stream_states import SavedState
 
 
@@ -37,17 +36,17 @@ class TrainerRestorer:
     def __init__(self, adapter: Adapter, record: RunRecord, datamodule: LoadedDataModule | None) -> None:
         self._adapter, self.record, self._datamodule = adapter, record, datamodule
         run, loop = adapter.run, adapter.epoch_loop
-        resume = self._resume = CheckpointReader(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
-        self.phase, self.finished, self._epoch = resume.phase, resume.finished, resume.epoch
-        self.counts_step_twice = resume.skips and resume.phase is ResumePhase.BATCH
-        if resume.skips:
+        reader = self._reader = CheckpointReader(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
+        self.phase, self.finished, self._epoch = reader.phase, reader.training.ends_epoch, reader.epoch
+        self.counts_step_twice = reader.training.skips_rest and reader.phase is ResumePhase.BATCH
+        if reader.training.skips_rest:
             self.phase = ResumePhase.VALIDATION if adapter.validation_interval == 1.0 else ResumePhase.BATCH
-        self._random = resume.random()
+        self._random = reader.random()
         self._kept: dict[str, set[int]] = {}  # for a stage that is due for a reload, the ids of parts that outlive it
         self._lost_metrics: list[str] = []
         stages: tuple[Stage, ...] = ("train", "val")
-        run.seeds.settled.update(resume.seeds({stage: run.seeds.of(stage, run.ranks) for stage in stages}))
-        adapter.set_counters(resume.epoch, record["total_batches"], record["logged_steps"])
+        run.seeds.settled.update(reader.seeds({stage: run.seeds.of(stage, run.ranks) for stage in stages}))
+        adapter.set_counters(reader.epoch, record["total_batches"], record["logged_steps"])
         adapter.take_stock_states()
         # Lightning resets these at an epoch's start.
         self._counters = [
@@ -62,7 +61,7 @@ class TrainerRestorer:
         built, every = self.record["built_in_epoch"][stage], self._adapter.reloads_every
         if not every:
             return self._epoch
-        inside = self._resume.phase.inside_epoch and stage == "train"
+        inside = self._reader.phase.inside_epoch and stage == "train"
         return built if built >= 0 and (self._epoch - built < every or inside) else None
 
     def build_as_before(self, stage: Stage, build: Callable[[], None]) -> int | None:
@@ -90,7 +89,7 @@ class TrainerRestorer:
         return bool(self._adapter.run.ranks.all_reduce_max([moved])[0])
 
     def before_run(self) -> None:
-        adapter, fit, stored = self._adapter, self._adapter.fit_loop, self._resume.rank
+        adapter, fit, stored = self._adapter, self._adapter.fit_loop, self._reader.rank
         adapter.bypass_restart()
         values = {name: torch.tensor(value, device=adapter.device) for name, value in stored["metrics"].items()}
         adapter.monitored_values.update(values)
@@ -105,12 +104,15 @@ class TrainerRestorer:
         if fit.loaders is not None:
             user_loads = bool(adapter.users_owners("on_load_checkpoint", "load_state_dict", datamodule=True))
             with adapter.run.ranks.together("resuming the training data"):
-                self._resume.catch_up(fit.loaders.group, user_loads, self._kept.get("train"))
+                kept, runner = self._kept.get("train"), fit.loaders.runner
+                outlived = None if kept is None else lambda source: id(source) in kept
+                runner.load(replace(self._reader.training, user_loads=user_loads), outlived)
+                runner.catch_up()
 
     def _build(self) -> None:
         adapter, fit, built = self._adapter, self._adapter.fit_loop, self._built_in("train")
         assert fit.tracker is not None
-        random = self._resume.random("build_random") if built is not None else self._random
+        random = self._reader.random("build_random") if built is not None else self._random
         if fit.loaders is not None:  # built early, for an estimate
             if not adapter.reloads_every and (random is None or random.same_as(fit.tracker.build_random)):
                 return
@@ -129,9 +131,9 @@ class TrainerRestorer:
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
         """Around ``set_epoch`` and ``on_train_epoch_start``. Inside an epoch they run again, for the data's sake."""
-        adapter, trainer, inside = self._adapter, self._adapter.trainer, self._resume.phase.inside_epoch
-        self._resume.restore_generators(adapter.groups(), self._kept, at_start=True)
-        if (random := self._resume.random("epoch_random") if inside else self._random) is not None:
+        adapter, trainer, inside = self._adapter, self._adapter.trainer, self._reader.phase.inside_epoch
+        self._reader.restore_generators(adapter.run.runners, self._kept, at_start=True)
+        if (random := self._reader.random("epoch_random") if inside else self._random) is not None:
             random.restore(adapter.device)
         if not inside:
             yield
@@ -145,16 +147,18 @@ class TrainerRestorer:
         ):
             yield
 
-    def positions(self, group: LoaderGroup) -> list[Position]:
+    def positions(self, runner: StageRunner) -> list[Position]:
         """A collective. Also sets the loop's counts of batches to match."""
-        adapter, resume, fit = self._adapter, self._resume, self._adapter.fit_loop
+        adapter, reader, fit = self._adapter, self._reader, self._adapter.fit_loop
         with adapter.run.ranks.together("resuming the training data"):
-            positions = resume.positions(group)
-        batch, total = resume.batches_done(group, positions, fit.length.full), self.record["total_batches"]
-        spans, then, now = resume.spans(group), self.record["accumulation"], adapter.trainer.accumulate_grad_batches
+            positions = runner.start_positions()
+        batch, total, spans = self.record["batch"], self.record["total_batches"], reader.reshaping(runner)
+        if spans and not self.finished:
+            batch = runner.steps_done(positions, fit.length.full, otherwise=batch)
+        then, now = self.record["accumulation"], adapter.trainer.accumulate_grad_batches
         if spans and then and spans[0] * then == spans[1] * now:  # so that validation comes at the same steps
             total = total * now // then
-        if resume.phase.inside_epoch:
+        if reader.phase.inside_epoch:
             for counter, counts in zip(self._counters, self._counts, strict=True):
                 counter.load_state_dict(counts)
         adapter.set_batch(batch, total, self.finished)
@@ -165,14 +169,14 @@ class TrainerRestorer:
         return positions
 
     def after_opening(self) -> None:
-        adapter, resume, tracker = self._adapter, self._resume, self._adapter.fit_loop.tracker
+        adapter, reader, tracker = self._adapter, self._reader, self._adapter.fit_loop.tracker
         assert tracker is not None
-        if not resume.phase.inside_epoch:
+        if not reader.phase.inside_epoch:
             return
-        if resume.skips:
+        if reader.training.skips_rest:
             adapter.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         else:
-            records, mine = resume.old_ranks()
+            records, mine = reader.old_ranks()
             sums = [each for rank in mine for each in records[rank]["sums"]]
             adapter.training_results.restore_sums(sums, reshaped=len(records) != adapter.run.ranks.size)
             lost = tracker.metrics.restore([each["metric_states"] for each in records], mine)
@@ -184,19 +188,19 @@ class TrainerRestorer:
                 " their states are over 64 MiB, hold more than tensors, or cannot be merged over ranks. For a whole"
                 " epoch's values, resume from an epoch's end."
             )
-        resume.restore_generators(adapter.groups(), self._kept, at_start=False)
+        reader.restore_generators(adapter.run.runners, self._kept, at_start=False)
         if self._random is not None:
             self._random.restore(adapter.device)
 
     def after_empty_epoch(self) -> None:
         """A collective. No batch of the epoch has run in this process, so code for its end may find nothing."""
-        adapter, resume = self._adapter, self._resume
-        outputs = empty_attributes(adapter.epoch_end_owners()).intersection(resume.rank["outputs"])
+        adapter, reader = self._adapter, self._reader
+        outputs = empty_attributes(adapter.epoch_end_owners()).intersection(reader.rank["outputs"])
         missing = sorted({name for each in adapter.run.ranks.gather(outputs) for name in each}) + self._lost_metrics
-        if missing or resume.skips:
+        if missing or reader.training.skips_rest:
             adapter.training_results.restore_sums((), reshaped=False)
             adapter.fit_loop.skip_next_epoch_end()
-        if missing and not resume.skips:
+        if missing and not reader.training.skips_rest:
             adapter.lightning.warn(
                 f"All batches of epoch {self._epoch} ran before the checkpoint, which does not hold what they left in"
                 f" {missing}. So `on_train_epoch_end` is skipped for this epoch, as on stock Lightning. To have it run,"
@@ -224,10 +228,10 @@ def _parts_in_sources(adapter: Adapter) -> set[int]:
     return {id(part) for root in roots for part in find(root, is_part, enter).values()}
 
 
-def stock_positions(adapter: Adapter, group: LoaderGroup, starts: list[Position]) -> list[Position]:
+def stock_positions(adapter: Adapter, runner: StageRunner, starts: list[Position]) -> list[Position]:
     """For a checkpoint of stock Lightning's, which holds rank 0's state of each loader that has one."""
     states, done = adapter.take_stock_states(), adapter.epoch_loop.batch_progress.current.ready
-    keepers = [at for at, loader in enumerate(group.loaders) if loader.keeps_own_state]
+    keepers = [at for at, loader in enumerate(runner.loaders) if loader.keeps_own_state]
     if states and len(states) != len(keepers):
         adapter.lightning.warn(
             f"This checkpoint was saved by stock Lightning with the states of {len(states)} loader(s), which do not"
@@ -236,12 +240,7 @@ def stock_positions(adapter: Adapter, group: LoaderGroup, starts: list[Position]
         return starts
     positions = list(starts)
     for at, state in zip(keepers, states, strict=False):
-        loader, saved = group.loaders[at], SavedState(state).dumps()
-        positions[at] = starts[at]._replace(batches=done)
-        if done and not isinstance(loader, IndexedLoader):
-            positions[at] = positions[at]._replace(
-                stream=StreamPosition(bookmark=Bookmark(done, StreamState((WorkerState(saved),))))
-            )
-        else:
-            loader.load_state(loader.loader, PassEnd(saved))
+        positions[at] = runner.loaders[at].from_stock_state(
+            starts[at]._replace(batches=done), SavedState(state).dumps()
+        )
     return positions

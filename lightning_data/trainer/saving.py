@@ -10,7 +10,6 @@ import torch
 
 from lightning_data.checkpoint import envelope
 from lightning_data.checkpoint.format import RankRecord, RunRecord
-from lightning_data.checkpoint.loaders import record_of
 from lightning_data.checkpoint.tracker import ResumePoint, Tracker
 from lightning_data.loaders.context import Stage
 from lightning_data.randomness.run_seeds import RunSeeds
@@ -63,10 +62,9 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
 
 
 def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: dict[str, RunSeeds]) -> RankRecord:
-    group, device, epoch = adapter.run.groups.get("train"), adapter.device, point.counters.epoch
+    runner, device, epoch = adapter.run.runners.get("train"), adapter.device, point.counters.epoch
     start = tracker.epoch_start if point.phase.inside_epoch else None
     between = point.finished or not point.phase.inside_epoch
-    positions = [each.in_epoch(epoch + point.finished) if between else each for each in point.positions]
     values = adapter.monitored_values.items()
     return RankRecord(
         seeds={stage: each.own for stage, each in seeds.items()},
@@ -79,7 +77,7 @@ def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: 
         sums=[each.encode() for each in point.sums],
         metric_states={name: each.encode() for name, each in point.metrics.items()},
         outputs=tracker.filled_outputs() if start else [],
-        loaders=list(map(record_of, group.loaders, positions)) if group else [],
+        loaders=runner.records(point.positions, epoch + point.finished if between else None) if runner else [],
     )
 
 

@@ -8,15 +8,16 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
-from lightning_data.connector.connector import DataConnector
-from lightning_data.connector.run import Run, SeedSource
+from lightning_data.connector.run import Run
+from lightning_data.connector.seed_source import SeedSource
 from lightning_data.objects.overrides import override_method
-from lightning_data.options import DataOptions
+from lightning_data.options import TRAINER, DataOptions
 from lightning_data.randomness.run_seeds import CallState, move_on
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.table import Report
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.arguments import NOT_GIVEN, check_arguments
+from lightning_data.trainer.connector import TrainerConnector
 from lightning_data.trainer.install import installed_options
 from lightning_data.trainer.joining import joined_class
 from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results, terminate_launcher
@@ -61,16 +62,11 @@ class TrainerMixin(TrainerBase):
     def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
         self._lightning_names.check(self)
         data = installed_options() if data is None or data is NOT_GIVEN else data
-        options = DataOptions(**data) if isinstance(data, Mapping) else data
-        if not isinstance(options, DataOptions):
-            raise TypeError(
-                f"`Trainer(data=...)` takes a `DataOptions`, not a `{type(data).__name__}`. Loaders and DataModules go"
-                " to `trainer.fit(model, ...)`."
-            )
+        options = TRAINER.read_options(data)
         self._data_adapter = Adapter(self, self._lightning_names)
         self._loader_hooks, self._setting_up = LoaderHooks(self._data_adapter), _Scope()
         self._preemptions = [Preemption()]  # of the run, and of those that its hooks have started
-        self.data_connector = DataConnector(options, self._data_adapter)
+        self.data_connector = TrainerConnector(options, self._data_adapter)
         self._adopt_parts()
 
     def _adopt_parts(self) -> None:
@@ -86,6 +82,23 @@ class TrainerMixin(TrainerBase):
         After a run it covers all ranks. During one it covers this rank, and communicates nothing.
         """
         return self.data_connector._report()
+
+    def gather_outputs(self, outputs: Any, dataloader_idx: int = 0) -> Any:
+        """Joins what the steps of the latest evaluation have made, with each sample's row once. All ranks must call it.
+
+        Args:
+            outputs: A list with an entry for each step over one loader: tensors, arrays or lists with a row for each
+                sample, also in dicts and tuples.
+            dataloader_idx: Which of the stage's loaders that is.
+
+        Returns:
+            One such entry with the rows of all ranks, on the CPU. For indexable data they are in one device's order.
+
+        Example:
+            >>> def on_validation_epoch_end(self):
+            ...     scores, labels = self.trainer.gather_outputs(self.outputs)
+        """
+        return self.data_connector._gather_outputs(outputs, dataloader_idx)
 
     def _enter_call(self, name: str, args: Any, kwargs: Any) -> Any:
         stock = getattr(super(), name)
@@ -199,14 +212,14 @@ class TrainerMixin(TrainerBase):
         alone = fit.loaders is None and self.max_epochs != -1 and not run.ranks.all_came("estimate", _MEETING)
         try:
             if alone:
-                connector._run = replace(run, ranks=Ranks(), groups={}, stats={}, seeds=SeedSource(CallState()))
+                connector._run = replace(run, ranks=Ranks(), runners={}, stats={}, seeds=SeedSource(CallState()))
                 fit.setup_data(process=lambda loader: loader)
             steps = super().estimated_stepping_batches
             fit.note_estimate(steps)
             return steps
         finally:
             if alone:
-                for group in connector._run.groups.values():
-                    group.release()
+                for runner in connector._run.runners.values():
+                    runner.release()
                 connector._run = run
                 fit.forget_loaders()

@@ -1,92 +1,153 @@
 """Turns an order into the passes that a rank's copy of a loader serves."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_data.loaders.context import Context
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.indexed.index_queue import IndexQueue
 from lightning_data.loaders.indexed.rank_order import DealtPass, RankOrder
 from lightning_data.loaders.passes import Passes
+from lightning_data.loaders.position import Position
 from lightning_data.loaders.rank_copy import overrides_get_iterator
-from lightning_data.loaders.seeds import EpochSeeds
-from lightning_data.objects.parts import overrides_iter
-from lightning_data.order.keys import derive_seed
+from lightning_data.loaders.samplers.base import SeededSampler
+from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, SamplerStart
+from lightning_data.objects.parts import overrides_iter, samplers_in
 from lightning_data.order.layout import Tail
 from lightning_data.order.tails import cut_again, fill
 from lightning_data.workers.config import LoaderPass, PassSettings
 
 
 class IndexPasses(Passes):
-    """Gives the passes of an order their seeds."""
+    """The part of an indexable loader that changes: the epoch that its samplers are in.
 
-    def __init__(self, loader: DataLoader[Any], order: RankOrder, listeners: EpochListeners, context: Context) -> None:
+    The user's code sees that epoch through the rank's copy, in ``len`` and in its stand-in for the sampler, and may set
+    another there. A position takes it along from `take_seeds`, and from then on depends on nothing here.
+    """
+
+    def __init__(self, loader: DataLoader[Any], order: RankOrder, listeners: EpochListeners, seeds: EpochSeeds) -> None:
         super().__init__(listeners)
-        self.order, self._context = order, context
-        self.hides_states = overrides_get_iterator(loader)  # such a one saves its samplers, whose position is ours
-        self._evaluates = context.stage in ("val", "test") and not overrides_iter(loader)
-        self._spares = 0
-        self._spare_epoch: int | None = None  # set once passes follow one another without regard to epochs
-
-    def release(self) -> None:
-        self.order.listeners.release()
+        self.order, self.seeds, self.tail = order, seeds, order.context.tail
+        self.hides_states = overrides_get_iterator(loader)  # such a loader saves its samplers, whose position is ours
+        self._context, self._decoy = order.context, loader.sampler
+        self._samplers = EpochListeners(order.context.epoch_calls)
+        self._samplers.watch(samplers_in(self._decoy, order.source.whole))
+        self._evaluates = order.context.stage in ("val", "test") and not overrides_iter(loader)
+        self._spares = 0  # such passes since the epoch began
+        self._runs_on = False
+        order.seed_our_samplers(order.sampler, seeds, 0)
 
     def run_on(self) -> None:
-        self._spare_epoch = 0
+        """Lets passes follow one another without regard to epochs, for a loader whose epochs are windows on them."""
+        self._runs_on = True
 
-    def begin_epoch(self) -> None:
-        self._spares *= self._spare_epoch is not None
+    def leave_whole(self) -> None:
+        """Stops dealing the order out, as the loader has been seen not to use its sampler."""
+        self.order = replace(self.order, rank=0, replicas=1, ignored=True)
+
+    def cut_tails(self, tail: Tail) -> None:
+        """Makes the loader's length that of passes whose last step is cut in this way."""
+        self.tail = tail
+
+    # The samplers' epoch.
+
+    def read_seeds(self, seeds: LoaderSeeds) -> None:
+        self.use_seeds(seeds.read())
+
+    def use_seeds(self, new: EpochSeeds) -> None:
+        start = self.seeds.sampler
+        self.seeds = replace(new, sampler=start if new == self.seeds else SamplerStart(start.epoch))
+        self.order.seed_our_samplers(self.order.sampler, new, 0)
+
+    def start_epoch(self, epoch: int) -> None:
+        calls = self._context.epoch_calls
+        if not self._runs_on:
+            self._spares = 0
+        self._samplers.watch(samplers_in(self._decoy, self.order.source.whole))
+        calls.epoch_starts([self, *self._samplers.parts])
+        if calls.of_user(self) is None:
+            self._call_set_epoch(epoch)
+
+    def set_users_epoch(self, epoch: int) -> None:
+        """Serves ``loader.sampler.set_epoch`` on the rank's copy."""
+        self._context.epoch_calls.forget(self._samplers.parts)
+        self._context.epoch_calls.note(self, epoch)
+        self._call_set_epoch(epoch)
+
+    def _call_set_epoch(self, epoch: int) -> None:
+        self.seeds = replace(self.seeds, sampler=self.order.call_set_epoch(self._samplers.parts, self.seeds, epoch))
+
+    def with_users_epoch(self, seeds: EpochSeeds) -> EpochSeeds:
+        """Returns the seeds with the epoch that the user's code has set on a sampler, if it has set one."""
+        of_user, sampler = self._context.epoch_calls.of_user, self.order.sampler
+        if not any(map(of_user, (self, *self._samplers.parts))):
+            return seeds
+        told_directly = self.order.is_computed and isinstance(sampler, SeededSampler) and of_user(sampler)
+        epoch = sampler.epoch if told_directly else self.seeds.sampler.epoch
+        return replace(seeds, sampler=seeds.sampler._replace(epoch=epoch, by_user=True))
+
+    def take_seeds(self) -> EpochSeeds:
+        """Returns the seeds for the epoch's position. What ``set_epoch`` has drawn counts for that one alone."""
+        seeds = self.with_users_epoch(self.seeds)
+        self.seeds = replace(self.seeds, sampler=SamplerStart(self.seeds.sampler.epoch))
+        return seeds
+
+    # The length that the rank's copy shows.
+
+    def entries(self) -> int | None:
+        return self.order.entries(self.seeds)
+
+    def order_steps(self, start: int = 0) -> int | None:
+        return self.order.steps(self.seeds, self.tail, start)
 
     @property
     def shows_opening(self) -> bool:
-        """The loader's length counts an opening step, since users divide their sums by that."""
-        return self._evaluates and self.order.has_opening
+        """Whether the loader's length counts an opening step. It must, since users divide their sums by it."""
+        return self._evaluates and self.order.has_opening(self.seeds, self.tail)
 
     def steps(self) -> int | None:
-        steps = self.order.steps()
-        return steps and steps + self.shows_opening
+        steps = self.order_steps()
+        return steps + 1 if steps and self.shows_opening else steps
 
-    def link(
-        self, dealt: DealtPass, epoch: int, cycle: int, number: int = 0, followed: bool = True
-    ) -> tuple[LoaderPass, IndexQueue]:
-        return self._link(dealt, self.order.seeds, epoch, cycle, number, followed)
+    # The passes.
 
-    def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
-        return self._link(self.order.deal_ahead(epoch, seeds, tail), seeds, epoch, 0, 0, followed=False)[0]
-
-    def _link(
-        self, dealt: DealtPass, seeds: EpochSeeds, epoch: int, cycle: int, number: int, followed: bool
-    ) -> tuple[LoaderPass, IndexQueue]:
-        context = self._context
-        seed = derive_seed(seeds.seed, "fetch", context.rank)
+    def settings_and_queue(self, dealt: DealtPass, at: Position, followed: bool) -> tuple[PassSettings, IndexQueue]:
+        """Returns what workers must know of a pass, and its requests from ``at`` on, each with its seed."""
+        context, seeds = self._context, at.seeds
         # Validations compare like with like, so they have the same augmentation in every epoch.
-        key = derive_seed(seed, epoch if context.stage == "train" else 0, cycle)
+        epoch = at.epoch if context.stage == "train" else 0
         settings = PassSettings(
-            seed=derive_seed(
-                seed, epoch if context.stage == "train" or context.seeds.version == 1 else 0, cycle, "workers"
-            ),
-            lasting_seed=seed,
+            seed=seeds.for_workers(context.rank, at.epoch if context.seeds.version == 1 else epoch, at.cycle),
+            lasting_seed=seeds.for_lasting_workers(context.rank),
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
             epochs_told=self.listeners.times_told,
-            generator_keys={
-                path: derive_seed(each, epoch, cycle, context.rank) for path, each in seeds.dataset_digests.items()
-            },
+            generator_keys=seeds.for_dataset_generators(context.rank, at.epoch, at.cycle),
             spares=dealt.spares,
         )
-        queue = IndexQueue(dealt.plans, key, number, self.order.is_computed, followed)
-        return LoaderPass(settings, self.listeners.parts, queue.requests), queue
+        key = seeds.for_batches(context.rank, epoch, at.cycle)
+        return settings, IndexQueue(dealt.plans, key, at.batches, self.order.is_computed, followed)
+
+    def _unfollowed(self, dealt: DealtPass, at: Position) -> LoaderPass:
+        settings, queue = self.settings_and_queue(dealt, at, followed=False)
+        return LoaderPass(settings, self.listeners.parts, queue.requests)
+
+    def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
+        """Returns a later epoch's pass, as it will be unless the user changes something."""
+        seeds = replace(seeds, sampler=SamplerStart(epoch))
+        return self._unfollowed(self.order.deal_whole(seeds, 0, tail, on_a_copy=True), Position(epoch, seeds=seeds))
 
     def take(self) -> LoaderPass:
-        return super().take() if self._spare_epoch is None else self.spare()
+        return self.spare() if self._runs_on else super().take()
 
     def spare(self) -> LoaderPass:
-        """Beside the Trainer's evaluation it has equal batches on all ranks, as on stock Lightning."""
-        order, opens, pads = self.order, self.shows_opening, self._evaluates and not self._context.own_loop
-        epoch, cycle = order.epoch if self._spare_epoch is None else self._spare_epoch, -self._spares
+        """Returns a pass for the user's own iteration. Beside the Trainer's evaluation it is padded, as on stock."""
+        opens, pads = self.shows_opening, self._evaluates and not self._context.own_loop
+        seeds = replace(self.seeds, sampler=SamplerStart(0)) if self._runs_on else self.with_users_epoch(self.seeds)
+        at = Position(seeds.sampler.epoch, -self._spares, seeds=seeds)
         self._spares += 1
-        dealt = order.deal_spare(epoch, cycle, Tail.PAD if pads and not opens else order.tail)
+        dealt = self.order.deal_whole(seeds, at.cycle, Tail.PAD if pads and not opens else self.tail)
         if pads and opens:
-            dealt = dealt._replace(plans=cut_again(dealt.plans, order.layout, fill))
-        return self.link(dealt, epoch, cycle, followed=False)[0]
+            dealt = dealt._replace(plans=cut_again(dealt.plans, self.order.layout, fill))
+        return self._unfollowed(dealt, at)

@@ -1,180 +1,153 @@
-"""The description of a loader over indexable data."""
+"""A loader over indexable data: its epochs, its passes, and how it gets back to a saved position."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DistributedSampler
 
-from lightning_data.loaders.batch import Batch, BatchIterator
+from lightning_data.loaders.batch import BatchIterator, ReadOptions
+from lightning_data.loaders.choosing_seeds import fixed_seeds
+from lightning_data.loaders.fixed_seeds import FixedSeeds
+from lightning_data.loaders.indexed.description import IndexedDescription
 from lightning_data.loaders.indexed.digests import digests_of
-from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.iterator import IndexedIterator
-from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.indexed.subclass_iterator import SubclassIterator
 from lightning_data.loaders.position import Position
-from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.prepared import PreparedLoader, SavedShape, Shape, whole_numbers
 from lightning_data.loaders.reading import progress_bar
-from lightning_data.loaders.samplers.base import is_stateless
-from lightning_data.loaders.samplers.mix_sampler import MixSampler
-from lightning_data.loaders.seeds import LoaderSeeds
-from lightning_data.objects.parts import epoch_listeners_in, generators_in, length_of, overrides_iter, samplers_in
+from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds
+from lightning_data.objects.parts import epoch_listeners_in, generators_in, length_of
 from lightning_data.order.keys import derive_seed
-from lightning_data.order.layout import Tail
-from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
-from lightning_data.ranks.base import Ranks
-from lightning_data.workers.bad_samples.mending import Refill
-from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.processes.renewal import only_seeds
 
 _CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class IndexedLoader(PreparedLoader):
-    copy: IndexedCopy
+class IndexedLoader(IndexedDescription):
     subsets: int | None = None  # a digest of the indices of every `Subset` in it
-    dataset_integers: int = 0
     earlier: Sequence[PreparedLoader] = ()  # the stage's loaders before this one
-    mix_sampler: MixSampler | None = None  # that its indices come from
-
-    @property
-    def order(self) -> RankOrder:
-        return self.copy.passes.order
-
-    @property
-    def source(self) -> Any:
-        return self.order.source.sampler
-
-    @property
-    def predictable(self) -> bool:
-        """Each step of the order comes out as one batch, so the end is known without reading ahead."""
-        if overrides_iter(self.loader) or (self.keeps_own_state and self.context.stage == "train"):
-            return False
-        if self.outer is self.loader:
-            return True
-        return not isinstance(self.outer, DataLoader) and length_of(self.outer) in (None, length_of(self.loader))
-
-    @property
-    def leaves_out(self) -> bool:
-        """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
-        return (ledger := self.copy.config.ledger) is not None and ledger.refill is Refill.NEVER
-
-    @property
-    def depends_on_past(self) -> bool:
-        """Whether the sampler may change as it runs, say by shuffling a list in place."""
-        plain = (Sequence, np.ndarray, torch.Tensor)
-        parts = () if self.order.is_computed else samplers_in(self.order.sampler)
-        return any(isinstance(part, Iterator) or not (is_stateless(part) or isinstance(part, plain)) for part in parts)
-
-    def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
-        return replace(
-            self, seeds=seeds, **({} if type(seeds) is type(self.seeds) else digests_of(self.dataset, seeds))
-        )
-
-    def length(self) -> int | None:
-        """In steps of the order. The loader's own length also counts an opening step."""
-        own = super().length()
-        return 1 if own == 2 and self.copy.passes.shows_opening else own
 
     def set_epoch(self, epoch: int, datasets: bool = True) -> None:
         self.copy.follow_original()
-        self.copy.passes.begin_epoch()
-        self._set_order_epoch(epoch)
+        self.passes.read_seeds(self.seeds)
+        self.passes.start_epoch(epoch)
         if datasets:
             self.listeners.watch(epoch_listeners_in(self.dataset))
             self.listeners.call_set_epoch(epoch, derive_seed(self.seeds.seed, "set_epoch", epoch))
 
-    def _set_order_epoch(self, epoch: int) -> None:
-        self.order.use_seeds(self.seeds.read())
-        self.order.start_epoch(epoch)
-
     def seed_epoch(self, position: Position) -> Position:
         self.copy.follow_original()
-        seeds = replace(self.seeds.read(), dataset_digests=self._dataset_digests())
+        self.passes.use_seeds(replace(self.seeds.read(), dataset_digests=self._dataset_digests()))
         self.seeds.move_on()
-        self.order.use_seeds(seeds)
         for sampler in self.order.seeded:
             sampler._look_again()
-        return position._replace(seeds=seeds)
+        return position._replace(seeds=self.passes.take_seeds())
 
-    def open(self, position: Position, ranks: Ranks, foresee: bool = False) -> BatchIterator:
-        if position.batches and self.depends_on_past:  # a resume
-            self._repeat_passes(position.cycle)
+    def open(self, position: Position, options: ReadOptions) -> BatchIterator:
+        if position.batches and self.order.depends_on_past:  # a resume
+            self._repeat_passes(position.seeds, position.cycle)
         self.copy.rewind()
         if self.predictable and position.entries is not None:
-            return IndexedIterator(self, position, ranks, foresee)
-        return SubclassIterator(self, position, ranks)
+            return IndexedIterator(self, position, options)
+        return SubclassIterator(self, position, options)
 
-    def mix_from(self, earlier: Mix | None, epoch: int) -> None:
-        """Lets each source go on where an earlier loader's mix has left it, whatever the weights are now."""
-        if self.mix_sampler is not None and self.context.stage == "train":
-            self.context.mixes[self.context.salt] = self.mix_sampler._go_on_from(earlier, epoch)
+    # The generators that it holds.
 
-    def sources_of(self, batch: Batch) -> Any:
-        return (
-            () if self.mix_sampler is None or batch.plan is None else self.mix_sampler._sources_of(batch.plan.indices)
-        )
+    def generators(self) -> dict[str, Any]:
+        given = generators_in([self.seeds.current_generator, *self.seeds.held])
+        return given | {f"data{path}": each for path, each in self.dataset_generators().items()}
 
-    def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
-        """What makes the next epoch's pass, if workers may load that early.
+    def dataset_generators(self) -> dict[str, Any]:
+        return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
 
-        A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
-        """
-        if not (self.copy.config.static and self.order.is_known_ahead) or self.listeners.parts or position.cycle:
+    def _dataset_digests(self) -> dict[str, int]:
+        """Digests each generator's state. As in torch, two in one state draw alike, but one in two loaders does not."""
+        own = self.dataset_generators()
+        taken = {id(each) for other in self.earlier if own for each in other.dataset_generators().values()}
+        digests = {path: generators.digest(each) for path, each in own.items()}
+        salt = self.context.salt
+        return {path: derive_seed(each, salt) if id(own[path]) in taken else each for path, each in digests.items()}
+
+    # For checkpoints.
+
+    def describe(self) -> dict[str, Any]:
+        sampler = self.order.sampler
+        facts: dict[str, Any] = {"kind": "indexable", "subset_indices": self.subsets}
+        facts.update(dataset_length=length_of(self.dataset), sampler=type(sampler).__name__)
+        facts.update(sampler_length=self.passes.entries())
+        if type(sampler) is DistributedSampler:
+            seed = int(sampler.seed)
+            facts.update(sampler_length=length_of(sampler.dataset), shuffle=bool(sampler.shuffle), sampler_seed=seed)
+        elif self.order.is_computed:
+            facts.update(replacement=getattr(sampler, "replacement", False))
+        for part in self.order.seeded:
+            facts.update(part._settings())
+        return facts
+
+    def shape(self) -> Shape:
+        layout = self.order.layout
+        size = layout.width if layout.batching else self.loader.batch_size
+        return whole_numbers(number_of_ranks=self.context.replicas, batch_size=size)
+
+    @property
+    def is_global(self) -> bool:
+        return self.dealt or self.context.replicas == 1
+
+    @property
+    def length_may_vary(self) -> bool:
+        return not self.order.is_computed and type(self.order.sampler) is not DistributedSampler
+
+    def steps_left(self, position: Position) -> int:
+        return 0 if position.cycle else self.passes.order_steps(position.entries or 0) or 0
+
+    def go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> None:
+        if self.mixer is not None and self.context.stage == "train":
+            self.context.sampler_progress[self.context.salt] = self.mixer._go_on_from(progress, epoch)
+
+    def as_in_version_1(self) -> FixedSeeds:
+        return fixed_seeds(self.original, self.order, self.context)
+
+    def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
+        digests = {} if type(seeds) is type(self.seeds) else digests_of(self.dataset, seeds)
+        return replace(self, seeds=seeds, **digests)
+
+    def adapted(self, position: Position, saved: SavedShape) -> Position:
+        return position if saved.own else position._replace(head=None, previous=None)
+
+    def rescaled(self, position: Position, saved: SavedShape) -> Position | None:
+        before, now = saved.shape["number_of_ranks"] or 1, self.context.replicas
+        if position.entries is None:
             return None
-        if self.loader.persistent_workers and self._workers_carry_draws():
-            return None
-        return lambda: self.copy.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
-
-    def _workers_carry_draws(self) -> bool:
-        """Whether a worker's batches may depend on those that it has loaded before."""
-        unseeded = self.context.stage != "train" and generators_in((self.dataset, self.loader.collate_fn))
-        return bool(unseeded) or not only_seeds(self.loader.worker_init_fn)
+        if before == now or (saved.is_global and self.is_global and self.order.distributed_sampler is None):
+            return position
+        if type(self.order.sampler) is DistributedSampler and position.entries * before % now == 0:
+            return position._replace(entries=position.entries * before // now, head=None)  # its ranks take turns too
+        return None
 
     def catch_up(self, position: Position) -> None:
-        earlier = [run for run in position.past if run.first < position.epoch] if self.depends_on_past else []
+        if position.restored_by_user:
+            return
+        earlier = [run for run in position.past if run.first < position.epoch] if self.order.depends_on_past else []
         for generator, state in zip(self.seeds.held, self.seeds.states if earlier else (), strict=False):
             generators.set_state(generator, state)
         with progress_bar(self.context, sum(run.epochs for run in earlier), "epoch") as bar:
             for run in earlier:
                 for epoch in range(run.first, run.first + run.epochs):
-                    self._set_order_epoch(epoch)
+                    self.passes.read_seeds(self.seeds)
+                    self.passes.start_epoch(epoch)
                     self.seeds.move_on()
-                    self._repeat_passes(run.passes, run.asked)
+                    self._repeat_passes(self.passes.take_seeds(), run.passes, run.asked)
                     bar.update()
         if position.previous is not None and position.previous.state is not None and self.keeps_own_state:
             self.load_state(self.loader, position.previous)
 
-    def _repeat_passes(self, passes: int, last_asked: int | None = None) -> None:
+    def _repeat_passes(self, seeds: EpochSeeds, passes: int, last_asked: int | None = None) -> None:
+        """Runs the sampler as an epoch's first passes did, without loading anything."""
         for cycle in range(passes):
-            run = self.order.next_run(cycle)
+            run = self.order.run_of(seeds, cycle)
             deque(run.entries(_CHUNK, last_asked if cycle == passes - 1 else None), maxlen=0)
             if run.finished and not cycle:
-                self.seeds.after_sampler(self.order.seeds, run.held.states or ())
-
-    def _dataset_generators(self) -> dict[str, Any]:
-        return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
-
-    def _dataset_digests(self) -> dict[str, int]:
-        """Generators in one state draw alike, but one that two loaders share does not, as in torch."""
-        own = self._dataset_generators()
-        others = [other for other in self.earlier if own and isinstance(other, IndexedLoader)]
-        taken = {id(each) for other in others for each in other._dataset_generators().values()}
-        digests = {path: generators.digest(each) for path, each in own.items()}
-        return {
-            path: derive_seed(each, self.context.salt) if id(own[path]) in taken else each
-            for path, each in digests.items()
-        }
-
-    def generators(self) -> dict[str, Any]:
-        given = generators_in([self.seeds.current_generator, *self.seeds.held])
-        return {**given, **_under("data", self._dataset_generators())}
-
-
-def _under(name: str, found: dict[str, Any]) -> dict[str, Any]:
-    return {f"{name}{path}": each for path, each in found.items()}
+                self.seeds.after_sampler(seeds, run.held.states or ())

@@ -1,28 +1,32 @@
-"""The global order of one indexable loader, and this rank's share of it."""
+"""The global order of one indexable loader, and this rank's share of it.
 
-import copy
+A `RankOrder` never changes. The epoch and its seeds come with each call, so one position always gives the same steps.
+"""
+
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.epoch_calls import EpochListeners
-from lightning_data.loaders.indexed.index_source import IndexSource
+from lightning_data.loaders.indexed.index_source import IndexSource, index_source
 from lightning_data.loaders.indexed.orders import ComputedSampler, computed_order, is_torchs, order_key
 from lightning_data.loaders.indexed.sampler_run import SamplerRun
 from lightning_data.loaders.position import Position
+from lightning_data.loaders.rank_copy import overrides_get_iterator
 from lightning_data.loaders.samplers.base import SeededSampler, is_stateless
-from lightning_data.loaders.seeds import EpochSeeds
-from lightning_data.objects.copies import trial_copy
+from lightning_data.loaders.seeds import EpochSeeds, SamplerStart
+from lightning_data.objects.copies import shallow_copy, trial_copy
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.objects.parts import follows_epochs, samplers_in
+from lightning_data.objects.parts import follows_epochs, overrides_iter, samplers_in
 from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import derive_seed
 from lightning_data.order.layout import BatchPlan, Layout, Tail, is_batch
@@ -36,248 +40,243 @@ _COMPARABLE = 10**6
 
 
 class DealtPass(NamedTuple):
+    """This rank's steps of one pass."""
+
     plans: Iterator[BatchPlan]
     head: int | None = None  # a digest of the order's first entries, if a sampler draws them
     run: SamplerRun | None = None
     spares: Sequence[Any] = ()  # the order's first entries, to take the place of bad samples
 
 
+@dataclass(frozen=True, eq=False)
 class RankOrder:
-    """Owns the epoch that the order follows, which the user may set through the loader's sampler."""
+    source: IndexSource
+    dataset: Any
+    context: Context
+    sampler: Any  # that yields the entries
+    batcher: Any  # that says how many of them make a batch, or None if each is one
+    rank: int = 0  # 0 of 1 where the order is left whole
+    replicas: int = 1
+    spares: int = 0  # entries that each pass keeps, to take the place of bad samples
+    ignored: bool = False  # the loader has been seen not to use its sampler
+    _reshuffles: dict[int, bool] = field(default_factory=dict)  # the latest answer of `_reshuffles_by_epoch`
 
-    def __init__(self, source: IndexSource, dataset: object, decoy: object, context: Context) -> None:
-        self.source, self._dataset, self._decoy, self._context = source, dataset, decoy, context
-        self.sampler, self.batcher = source.sampler, source.batcher
-        if context.overfit and isinstance(self.sampler, RandomSampler):
-            self.sampler = SequentialSampler(self.sampler.data_source)
-        self.tail = Tail.PAD if context.pad else Tail.RAGGED if context.stage == "predict" else Tail.LEVEL
-        self.is_computed = computed_order(self.sampler) is not None
-        self.seeded = [part for part in samplers_in(self.sampler) if isinstance(part, SeededSampler)]
-        self.layout = self._whole_layout()
-        self.ignored = False
-        self.spares = 0  # entries that each pass keeps as such
-        self.epoch, self.seeds = context.epoch, EpochSeeds(0)
-        self._first_run: SamplerRun | None = None  # of the epoch; it has seen `set_epoch`
-        self._reshuffles: bool | None = None
-        self.listeners = EpochListeners(context.epoch_calls)
-        self.listeners.watch(samplers_in(decoy, source.whole))
+    @classmethod
+    def of(cls, loader: DataLoader[Any], context: Context) -> "RankOrder":
+        """Returns the whole order, which is not yet dealt to ranks."""
+        source = index_source(loader)
+        order = cls(source, loader.dataset, context, source.sampler, source.batcher)
+        if context.overfit and isinstance(source.sampler, RandomSampler):
+            order = replace(order, sampler=SequentialSampler(source.sampler.data_source))
+        plain = not overrides_iter(loader) and not overrides_get_iterator(loader)
+        if plain and order.split_on_stock and source.batcher is not None:  # it will get a stand-in for its sampler
+            order = replace(order, batcher=shallow_copy(source.batcher))
+        return order
 
-    def _whole_layout(self) -> Layout:
-        batcher, context = self.batcher, self._context
-        if batcher is None:
-            return Layout(batching=False, divisible=self.source.slot == "batch_sampler")
-        # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
-        gathers = context.stage == "predict" and context.options.gather_predictions
-        in_groups = isinstance(self.sampler, ComputedSampler) and self.sampler.in_groups
-        blocks = not context.pad and (gathers or batcher.drop_last or in_groups)
-        laid_out = self.sampler.in_runs if isinstance(self.sampler, ComputedSampler) else not is_torchs(self.sampler)
-        grouped = in_groups or (context.stage == "train" and laid_out)
-        return Layout(width=batcher.batch_size, drop_last=batcher.drop_last, blocks=blocks, grouped=grouped)
+    def copyable(self) -> "RankOrder":
+        """Returns the order with a sampler that `prefix` can copy, which a generator is not."""
+        bare = isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__")
+        return replace(self, sampler=tee(self.sampler, 1)[0]) if bare else self
 
-    def deal_to(self, rank: int, replicas: int) -> None:
-        self.layout = replace(self.layout, rank=rank, replicas=replicas)
+    # What it is.
 
-    def leave_whole(self) -> None:
-        """The loader has been seen not to use its sampler."""
-        self.deal_to(0, 1)
-        self.ignored = True
+    @cached_property
+    def is_computed(self) -> bool:
+        return computed_order(self.sampler) is not None
+
+    @cached_property
+    def seeded(self) -> list[SeededSampler[Any]]:
+        """Our own samplers in it, inner ones first."""
+        return [part for part in samplers_in(self.sampler) if isinstance(part, SeededSampler)]
+
+    @cached_property
+    def distributed_sampler(self) -> Any:
+        """The user's own `DistributedSampler` in it, or None."""
+        return next((part for part in samplers_in(self.source.whole) if isinstance(part, DistributedSampler)), None)
 
     @property
     def dealt(self) -> bool:
-        """Ranks take their shares of one order."""
-        return self.layout.replicas > 1
+        """Whether the ranks take their shares of one order."""
+        return self.replicas > 1
 
     @property
     def split_on_stock(self) -> bool:
         """Whether stock Lightning would put a `DistributedSampler` in, as it does under DDP on one device."""
-        context = self._context
+        context = self.context
         return context.distributed and context.split and context.replicas == 1 and self.distributed_sampler is None
 
     @property
-    def distributed_sampler(self) -> Any:
-        return next((part for part in samplers_in(self.source.whole) if isinstance(part, DistributedSampler)), None)
+    def layout(self) -> Layout:
+        """How entries become batches. It follows a batch size that the user sets on the batch sampler."""
+        batcher, context, sampler = self.batcher, self.context, self.sampler
+        if batcher is None:
+            return Layout(self.rank, self.replicas, batching=False, divisible=self.source.slot == "batch_sampler")
+        # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
+        gathers = context.stage == "predict" and context.options.gather_predictions
+        in_groups = isinstance(sampler, ComputedSampler) and sampler.in_groups
+        laid_out = sampler.in_runs if isinstance(sampler, ComputedSampler) else not is_torchs(sampler)
+        return Layout(
+            self.rank,
+            self.replicas,
+            batcher.batch_size,
+            drop_last=batcher.drop_last,
+            blocks=not context.pad and (gathers or batcher.drop_last or in_groups),
+            grouped=in_groups or (context.stage == "train" and laid_out),
+        )
 
-    def entries(self) -> int | None:
+    @property
+    def depends_on_past(self) -> bool:
+        """Whether the sampler may change as it runs, say by shuffling a list in place."""
+        plain = (Sequence, np.ndarray, torch.Tensor)
+        parts = () if self.is_computed else samplers_in(self.sampler)
+        return any(isinstance(part, Iterator) or not (is_stateless(part) or isinstance(part, plain)) for part in parts)
+
+    def is_known_ahead(self, seeds: EpochSeeds) -> bool:
+        """Whether a later epoch's order can be made without running code of the user's."""
+        return self.is_computed or (not seeds.held and all(map(is_stateless, samplers_in(self.sampler))))
+
+    # How long it is.
+
+    def entries(self, seeds: EpochSeeds) -> int | None:
         order = computed_order(self.sampler)
-        return self._new_run(self.sampler, 0).length() if order is None else order.length
+        return self._new_run(self.sampler, seeds, 0).length() if order is None else order.length
 
-    def steps(self, start: int = 0) -> int | None:
-        entries = self.entries()
-        return None if entries is None else count_steps(max(entries - start, 0), self.layout, self.tail)
+    def steps(self, seeds: EpochSeeds, tail: Tail, start: int = 0) -> int | None:
+        entries = self.entries(seeds)
+        return None if entries is None else count_steps(max(entries - start, 0), self.layout, tail)
 
-    @property
-    def has_opening(self) -> bool:
-        """Whether a pass takes one step more than `steps` says."""
-        entries = self.entries() if self.tail is Tail.LEVEL else None
-        return entries is not None and bool(opening_size(entries, self.layout, self.tail))
+    def has_opening(self, seeds: EpochSeeds, tail: Tail) -> bool:
+        """Whether a pass takes one step more than `steps` says. See `opening_size`."""
+        entries = self.entries(seeds) if tail is Tail.LEVEL else None
+        return entries is not None and bool(opening_size(entries, self.layout, tail))
 
-    def use_seeds(self, seeds: EpochSeeds) -> None:
-        """Also follows a batch size that the user has set on the batch sampler."""
-        if seeds != self.seeds:
-            self._first_run = None
-        self.seeds = seeds
-        self._seed_ours(self.sampler, 0)
-        self.layout = replace(self._whole_layout(), rank=self.layout.rank, replicas=self.layout.replicas)
+    # Running its sampler.
 
-    def start_epoch(self, epoch: int) -> None:
-        self.listeners.watch(samplers_in(self._decoy, self.source.whole))
-        self._context.epoch_calls.epoch_starts([self, *self.listeners.parts])
-        if self._context.epoch_calls.of_user(self) is None:
-            self._set_epoch(epoch)
+    def call_set_epoch(self, samplers: list[Any], seeds: EpochSeeds, epoch: int) -> SamplerStart:
+        """Calls it under the random states of the epoch's first pass, which goes on from what the call has drawn."""
+        run = self._new_run(self.sampler, replace(seeds, sampler=SamplerStart(epoch)), 0)
+        self._call_set_epoch(run, samplers, epoch)
+        return run.as_start(epoch)
 
-    def set_users_epoch(self, epoch: int) -> None:
-        """Through a stand-in for the sampler."""
-        self._context.epoch_calls.forget(self.listeners.parts)
-        self._context.epoch_calls.note(self, epoch)
-        self._set_epoch(epoch)
-
-    def _set_epoch(self, epoch: int) -> None:
-        self.epoch, self._reshuffles = epoch, None
-        self._first_run = self._new_run(self.sampler, 0)
-        self._tell(self._first_run, self.listeners.parts, 0 if self._fixed else epoch)
-
-    @property
-    def _fixed(self) -> bool:
-        return self._context.overfit
-
-    def _tell(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
-        if listeners := list(filter(follows_epochs, samplers)):
+    def _call_set_epoch(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
+        """In evaluation our own samplers stay in epoch 0, so that validations compare like with like."""
+        listeners, calls = list(filter(follows_epochs, samplers)), self.context.epoch_calls
+        fixed = [each for each in listeners if isinstance(each, SeededSampler) and self.context.stage != "train"]
+        if listeners:
             with run.isolated():
-                ours = [each for each in listeners if isinstance(each, SeededSampler) and self._evaluates]
-                self._context.epoch_calls.call_set_epoch(ours, 0)
-                self._context.epoch_calls.call_set_epoch(
-                    [each for each in listeners if all(each is not o for o in ours)], epoch
-                )
+                calls.call_set_epoch(fixed, 0)
+                others = [each for each in listeners if all(each is not ours for ours in fixed)]
+                calls.call_set_epoch(others, 0 if self.context.overfit else epoch)
 
-    @property
-    def _evaluates(self) -> bool:
-        """Our samplers then give the same samples each time, so that validations compare like with like."""
-        return self._context.stage != "train"
-
-    def _new_run(self, sampler: Any, cycle: int, epoch: int | None = None) -> SamplerRun:
-        when = (0, 0) if self._fixed else (self.epoch if epoch is None else epoch, cycle)
-        self._seed_ours(sampler, when[1])
-        return SamplerRun(sampler, order_key(self.seeds.seed, *when), self.seeds.for_sampler(*when))
-
-    def _seed_ours(self, sampler: Any, cycle: int) -> None:
+    def seed_our_samplers(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> None:
         for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
             if isinstance(part, SeededSampler):
-                part._follow(derive_seed(self.seeds.lasting, number, cycle), derive_seed(str(self.seeds.states), cycle))
+                part._follow(derive_seed(seeds.lasting, number, cycle), derive_seed(str(seeds.states), cycle))
 
-    def prefix(self) -> int:
-        """A digest of how the order begins, taken from a copy of the sampler."""
-        if isinstance(self.sampler, Iterator) and not hasattr(self.sampler, "__dict__"):
-            self.sampler, twin = tee(self.sampler)
-            return self._prefix_of(self._new_run(twin, 0))
+    def _new_run(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> SamplerRun:
+        epoch, cycle = (0, 0) if self.context.overfit else (seeds.sampler.epoch, cycle)
+        self.seed_our_samplers(sampler, seeds, cycle)
+        return SamplerRun(sampler, order_key(seeds.seed, epoch, cycle), seeds.for_sampler(epoch, cycle))
+
+    def run_of(self, seeds: EpochSeeds, cycle: int) -> SamplerRun:
+        """Returns a run of the user's sampler for one of an epoch's passes."""
+        run = self._new_run(self.sampler, seeds, cycle)
+        if not cycle:
+            run.go_on_from(seeds.sampler)
+        elif not seeds.sampler.by_user and self._reshuffles_by_epoch(seeds):
+            self._call_set_epoch(run, samplers_in(self.source.whole), seeds.sampler.epoch + cycle * _CYCLE_EPOCHS)
+        return run
+
+    def _trial_run(self, seeds: EpochSeeds, epoch: int, lean: bool = False) -> SamplerRun:
+        """Returns a run of a copy of the sampler, which has been told ``epoch``."""
+        twin = trial_copy(self.sampler, self.dataset, seeds.held, lean)
+        run = self._new_run(twin, seeds, 0)
+        self._call_set_epoch(run, samplers_in(twin), epoch)
+        return run
+
+    def prefix(self, seeds: EpochSeeds) -> int:
+        """Returns a digest of how the order begins, taken from a copy of the sampler."""
+
+        def digest(lean: bool) -> int:
+            run = self._trial_run(seeds, seeds.sampler.epoch, lean)
+            count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
+            return fingerprint([run.length(), *islice(run.entries(count), count)])
+
         with suppress(ValueError, UserWarning), warnings.catch_warnings():  # it writes to its arrays, or torch might
             warnings.simplefilter("error", UserWarning)
-            return self._prefix_of(self._trial_run(self.epoch, lean=True))
-        return self._prefix_of(self._trial_run(self.epoch))
+            return digest(lean=True)
+        return digest(lean=False)
 
-    def _prefix_of(self, run: SamplerRun) -> int:
-        count = _PREFIX_BATCHES if self.layout.divisible else _PREFIX_INDICES
-        return fingerprint([run.length(), *islice(run.entries(count), count)])
+    def _reshuffles_by_epoch(self, seeds: EpochSeeds) -> bool:
+        """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
+        if (epoch := seeds.sampler.epoch) not in self._reshuffles:
+            others = (part for part in samplers_in(self.source.whole) if not isinstance(part, SeededSampler))
+            listens = any(map(follows_epochs, others)) and not self.context.overfit  # ours get a new seed
+            self._reshuffles.clear()
+            self._reshuffles[epoch] = listens and (self.distributed_sampler is not None or self._only_reorders(seeds))
+        return self._reshuffles[epoch]
 
-    def _trial_run(self, epoch: int, lean: bool = False) -> SamplerRun:
-        twin = trial_copy(self.sampler, self._dataset, self.seeds.held, lean)
-        run = self._new_run(twin, 0)
-        self._tell(run, samplers_in(twin), epoch)
-        return run
+    def _only_reorders(self, seeds: EpochSeeds) -> bool:
+        def contents(epoch: int) -> Counter[Any]:
+            entries = islice(self._trial_run(seeds, epoch).entries(_PREFIX_INDICES), _COMPARABLE)
+            return Counter(map(str, chain.from_iterable(entries) if self.layout.divisible else entries))
 
-    def next_run(self, cycle: int) -> SamplerRun:
-        run, self._first_run = self._first_run, None
-        if run is None or cycle:
-            run = self._new_run(self.sampler, cycle)
-        else:
-            self._seed_ours(self.sampler, 0)  # another loader may have the same
-        by_user = any(map(self._context.epoch_calls.of_user, (self, *self.listeners.parts)))
-        if cycle and not by_user and self._reshuffles_by_epoch():
-            self._tell(run, samplers_in(self.source.whole), self.epoch + cycle * _CYCLE_EPOCHS)
-        return run
+        try:
+            return contents(seeds.sampler.epoch) == contents(seeds.sampler.epoch + _CYCLE_EPOCHS)
+        except (LookupError, ValueError, OverflowError, OSError):  # the sampler knows no such epoch
+            return False
+
+    # Dealing it.
 
     def deal(self, position: Position, tail: Tail, lazy: bool = False, eager: bool = False) -> DealtPass:
-        """The steps from a position on.
+        """Returns this rank's steps from a position on.
 
         A ``lazy`` pass asks its sampler only when a batch is due, and an ``eager`` one draws all of it at once.
         """
-        start = position.entries or 0
+        start, layout = position.entries or 0, self.layout
         if self.is_computed:
-            return self._deal_computed(self.epoch, position.cycle, tail, start)
-        run = self.next_run(position.cycle)
+            return self._deal_computed(position.seeds, position.cycle, tail, start)
+        run = self.run_of(position.seeds, position.cycle)
         length = run.length() if lazy else None
         spares, entries = self._with_spares(run)
         known = position.head if position.batches else None
-        head, digest = _head(entries, _HEAD if length is None else min(_HEAD, self.layout.span), known)
+        head, digest = _head(entries, _HEAD if length is None else min(_HEAD, layout.span), known)
         order = chain(head, list(entries) if eager and run.length() is not None else entries)
         if position.restored_by_user and known not in (None, digest):  # it begins where the checkpoint was taken
-            plans = (plan._replace(end=plan.end + start) for plan in deal(order, self.layout, tail, 0, length))
+            plans = (plan._replace(end=plan.end + start) for plan in deal(order, layout, tail, 0, length))
             return DealtPass(plans, known, run, spares)
-        return DealtPass(deal(order, self.layout, tail, start, length), digest, run, spares)
+        return DealtPass(deal(order, layout, tail, start, length), digest, run, spares)
 
-    def _with_spares(self, run: SamplerRun) -> tuple[list[Any], Iterator[Any]]:
-        entries = run.entries(self.layout.span)
-        first = list(islice(entries, min(self.spares, _PREFIX_BATCHES) if self.layout.divisible else self.spares))
-        if first and (self.layout.divisible or is_batch(first[0])):
-            return [plain_index(list(batch)) for batch in first[:_PREFIX_BATCHES]], chain(first, entries)
-        return plain_index(first), chain(first, entries)
-
-    def _deal_whole(self, run: SamplerRun, tail: Tail) -> DealtPass:
+    def deal_whole(self, seeds: EpochSeeds, cycle: int, tail: Tail, on_a_copy: bool = False) -> DealtPass:
+        """Returns all steps of a pass that no position follows: a spare one, or a guess that is made ``on_a_copy``."""
+        if self.is_computed:
+            return self._deal_computed(seeds, cycle, tail, 0)
+        run = self._trial_run(seeds, seeds.sampler.epoch) if on_a_copy else self._new_run(self.sampler, seeds, cycle)
         spares, entries = self._with_spares(run)
         return DealtPass(deal(entries, self.layout, tail), spares=spares)
 
-    def deal_spare(self, epoch: int, cycle: int, tail: Tail) -> DealtPass:
-        """For code that iterates the loader by itself, beside the epoch's own pass."""
-        if self.is_computed:
-            return self._deal_computed(epoch, cycle, tail, 0)
-        return self._deal_whole(self._new_run(self.sampler, cycle, epoch), tail)
+    def _with_spares(self, run: SamplerRun) -> tuple[list[Any], Iterator[Any]]:
+        layout = self.layout
+        entries = run.entries(layout.span)
+        first = list(islice(entries, min(self.spares, _PREFIX_BATCHES) if layout.divisible else self.spares))
+        if first and (layout.divisible or is_batch(first[0])):
+            return [plain_index(list(batch)) for batch in first[:_PREFIX_BATCHES]], chain(first, entries)
+        return plain_index(first), chain(first, entries)
 
-    @property
-    def is_known_ahead(self) -> bool:
-        """Whether a later epoch's order can be made without running code of the user's."""
-        return self.is_computed or (not self.seeds.held and all(map(is_stateless, samplers_in(self.sampler))))
-
-    def deal_ahead(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> DealtPass:
-        """A later epoch's steps, as they will be unless the user changes something."""
-        later = copy.copy(self)
-        later.epoch, later.seeds = epoch, seeds
-        if self.is_computed:
-            return later._deal_computed(epoch, 0, tail, 0)
-        return self._deal_whole(later._trial_run(0 if self._fixed else epoch), tail)
-
-    def _deal_computed(self, epoch: int, cycle: int, tail: Tail, start: int) -> DealtPass:
-        seed, when = self.seeds.seed, (0 if self.seeds.drawn else epoch, cycle)
+    def _deal_computed(self, seeds: EpochSeeds, cycle: int, tail: Tail, start: int) -> DealtPass:
+        seed, epoch = seeds.seed, seeds.sampler.epoch
         if isinstance(self.sampler, SeededSampler):
-            by_user = self._context.epoch_calls.of_user(self.sampler) is not None
-            seed, when = self.seeds.lasting, (self.sampler.epoch if by_user else 0 if self._evaluates else epoch, cycle)
-        order = computed_order(self.sampler, seed, *((0, 0) if self._fixed else when))
+            seed, epoch = seeds.lasting, epoch if self.context.stage == "train" or seeds.sampler.by_user else 0
+        elif seeds.drawn:
+            epoch = 0
+        order = computed_order(self.sampler, seed, *((0, 0) if self.context.overfit else (epoch, cycle)))
         assert order is not None
         spares = order.at(np.arange(min(self.spares, order.length), dtype=np.int64)).tolist() if self.spares else []
         return DealtPass(deal(order, self.layout, tail, start), spares=spares)
 
-    def _reshuffles_by_epoch(self) -> bool:
-        """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
-        if self._reshuffles is None:
-            others = (part for part in samplers_in(self.source.whole) if not isinstance(part, SeededSampler))
-            listens = any(map(follows_epochs, others)) and not self._fixed  # ours get a new seed
-            self._reshuffles = listens and (self.distributed_sampler is not None or self._only_reorders())
-        return self._reshuffles
-
-    def _only_reorders(self) -> bool:
-        def contents(epoch: int) -> Counter[Any]:
-            entries = islice(self._trial_run(epoch).entries(_PREFIX_INDICES), _COMPARABLE)
-            return Counter(map(str, chain.from_iterable(entries) if self.layout.divisible else entries))
-
-        try:
-            return contents(self.epoch) == contents(self.epoch + _CYCLE_EPOCHS)
-        except (LookupError, ValueError, OverflowError, OSError):  # the sampler knows no such epoch
-            return False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_first_run": None}
-
 
 def _head(entries: Iterator[Any], size: int, known: int | None) -> tuple[list[Any], int]:
-    """The first entries and their digest, or ``known`` if that is the digest of any few of them."""
+    """Returns the first entries and their digest, or ``known`` if that is the digest of any few of them."""
     head = list(islice(entries, size))
     for count in range(1, _HEAD + 1) if known is not None else ():
         head += islice(entries, max(count - len(head), 0))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_data.loaders.seeds import SamplerStart
 from lightning_data.objects.parts import length_of
 from lightning_data.randomness.generators import BorrowedGenerators
 from lightning_data.randomness.global_rng import IsolatedRng, rng_lock
@@ -20,6 +21,15 @@ class SamplerRun:
         self.asked = 0  # calls of `next`, counting one that found the end
         self.finished = False
 
+    def go_on_from(self, start: SamplerStart) -> None:
+        """Takes over the random states that ``set_epoch`` has left in another run."""
+        if start.random is not None:
+            self._rng.continue_from(start.random)
+            self.held.states = start.held
+
+    def as_start(self, epoch: int) -> SamplerStart:
+        return SamplerStart(epoch, random=self._rng.state, held=self.held.states)
+
     @contextmanager
     def isolated(self) -> Iterator[None]:
         with rng_lock, self._rng, self.held:
@@ -30,7 +40,7 @@ class SamplerRun:
             return length_of(self._sampler)
 
     def entries(self, chunk: int, most: int | None = None) -> Iterator[Any]:
-        """Up to the sampler's length. ``most`` bounds `asked`, to repeat an earlier pass."""
+        """Yields the sampler's entries up to its length. ``most`` bounds `asked`, to repeat an earlier pass."""
         length = self.length()
         source = self._asking()
         while not self.finished and (most is None or self.asked < most):
@@ -51,7 +61,7 @@ class SamplerRun:
 
 
 def _settled(entry: Any) -> Any:
-    """An entry that stays as it is while we look ahead: samplers may refill one list, or yield generators."""
+    """Copies an entry that could change while we look ahead: samplers may refill one list, or yield generators."""
     if type(entry) is list or (isinstance(entry, Iterator) and not isinstance(entry, Sized)):
         return list(entry)
     return entry.clone() if isinstance(entry, torch.Tensor) else entry  # a view would send its whole base to workers

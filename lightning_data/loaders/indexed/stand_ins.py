@@ -34,12 +34,12 @@ class StandIn:
         setattr(self._original, name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        self._passes.order.set_users_epoch(epoch)
+        self._passes.set_users_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        link = self._passes.take()  # in a generator, because torch makes iterators that it never reads
-        for request in link.requests(False) if link.requests else ():
-            link.results.add(Delivery(None))
+        loader_pass = self._passes.take()  # in a generator, because torch makes iterators that it never reads
+        for request in loader_pass.requests(False) if loader_pass.requests else ():
+            loader_pass.results.add(Delivery(None))
             yield request.indices
 
     def __len__(self) -> int:
@@ -52,23 +52,23 @@ class StandIn:
 
 
 class RankBatchSampler(StandIn, BatchSampler):
-    """For one of torch's batch samplers."""
+    """Stands in for one of torch's batch samplers."""
 
 
 class RankSampler(StandIn, DistributedSampler[Any]):
-    """The rank's indices one by one. The user's sampler comes first with its attributes, but for the rank's own."""
+    """Yields the rank's indices one by one. It has the user's sampler's attributes, and those of a distributed one."""
 
-    rank = property(lambda self: self._passes.order.layout.rank)
-    num_replicas = property(lambda self: self._passes.order.layout.replicas)
+    rank = property(lambda self: self._passes.order.rank)
+    num_replicas = property(lambda self: self._passes.order.replicas)
     num_samples = property(len)
     total_size = property(lambda self: len(self) * self.num_replicas)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("dataset", "epoch", "shuffle", "seed", "drop_last") and not hasattr(self._original, name):
-            sampler, order = self._original, self._passes.order
+            sampler, seeds = self._original, self._passes.seeds
             dataset = sampler.data_source if isinstance(sampler, RandomSampler | SequentialSampler) else sampler
             shuffle = isinstance(sampler, RandomSampler)
-            stock = {"epoch": order.epoch, "seed": order.seeds.seed % 2**32, "drop_last": False}
+            stock = {"epoch": seeds.sampler.epoch, "seed": seeds.seed % 2**32, "drop_last": False}
             return {"dataset": dataset, "shuffle": shuffle, **stock}[name]
         return super().__getattr__(name)
 
@@ -81,20 +81,19 @@ class RankSampler(StandIn, DistributedSampler[Any]):
         return self._passes.order.source.slot == "batch_sampler"
 
     def __len__(self) -> int:
-        order = self._passes.order
-        if order.layout.batching:
-            return order.layout.share(self._sized(order.entries()), order.tail)
+        if (layout := self._passes.order.layout).batching:
+            return layout.share(self._sized(self._passes.entries()), self._passes.tail)
         return math.ceil(len(self._original) / self.num_replicas) if self._yields_batches else super().__len__()
 
 
 class SeededBatches(StandIn):
-    """For an iterator that is not torch's."""
+    """Yields batches of indices that carry their seeds, for a loader that brings its own worker pool."""
 
     def __iter__(self) -> Iterator[Any]:
-        link = self._passes.take()
-        for request in link.requests(False) if link.requests else ():
+        loader_pass = self._passes.take()
+        for request in loader_pass.requests(False) if loader_pass.requests else ():
             indices = SeededIndices(request.indices)
-            indices.request = request._replace(indices=None, settings=link.settings)
+            indices.request = request._replace(indices=None, settings=loader_pass.settings)
             yield indices
 
     def state_dict(self) -> dict[str, Any]:
@@ -106,6 +105,7 @@ class SeededBatches(StandIn):
 
 
 def put_in_stand_ins(loader: DataLoader[Any], passes: IndexPasses) -> None:
+    """Replaces the samplers of a rank's copy, where its own code or the user's may read them."""
     order, own = passes.order, vars(loader)
     source = order.source
     if own.get("sampler") is source.sampler:
@@ -114,7 +114,7 @@ def put_in_stand_ins(loader: DataLoader[Any], passes: IndexPasses) -> None:
         if not order.split_on_stock:
             return  # only our iterator reads them
         if source.batcher is not None:  # all batches are this rank's, so the user's class can make them
-            own["batch_sampler"] = order.batcher = shallow_copy(source.batcher)
+            own["batch_sampler"] = order.batcher
             order.batcher.sampler = RankSampler(order.sampler, passes)
             own["sampler"] = order.batcher.sampler if own["sampler"] is order.sampler else own["sampler"]
             return

@@ -2,9 +2,10 @@
 
 from contextlib import AbstractContextManager
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_data.loaders.batch import Batch
+from lightning_data.loaders.batch import Batch, ReadOptions
+from lightning_data.loaders.indexed.description import IndexedDescription
 from lightning_data.loaders.indexed.iterator import OrderIterator
 from lightning_data.loaders.position import PassEnd, Position
 from lightning_data.loaders.rank_copy import overrides_get_iterator
@@ -13,23 +14,20 @@ from lightning_data.objects.containers import likely_rows
 from lightning_data.objects.parts import overrides_iter
 from lightning_data.order.keys import nth
 from lightning_data.order.layout import BatchPlan
+from lightning_data.order.rows import Rows, in_turns
 from lightning_data.randomness.global_rng import SeededRng
-from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
 from lightning_data.workers.stream_states import SavedState
 
-if TYPE_CHECKING:
-    from lightning_data.loaders.indexed.loader import IndexedLoader
-
 
 class SubclassIterator(OrderIterator):
-    """It seeks as long as each step has given one batch. After that, a resume reads and skips."""
+    """A resume seeks its position if each step so far has given one batch. Otherwise it reads and skips."""
 
     reads_ahead = _keeps_deliveries = True
 
-    def __init__(self, loader: "IndexedLoader", position: Position, ranks: Ranks) -> None:
-        super().__init__(loader, position)
-        self._target, self._ranks, self._scope = position, ranks, SeededRng()
+    def __init__(self, loader: IndexedDescription, position: Position, options: ReadOptions) -> None:
+        super().__init__(loader, position, options)
+        self._target, self._ranks, self._scope = position, options.ranks, SeededRng()
         self._keeps_state = loader.keeps_own_state and loader.context.stage == "train"
         self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
         self._echoes = False  # the loader hands out a batch more than once
@@ -39,12 +37,12 @@ class SubclassIterator(OrderIterator):
         target, order = self._target, self._order
         self._length, self._finished = self._loader.length(), False
         start = target._replace(entries=0, restored_by_user=False) if target.entries is None else target
-        dealt = order.deal(start, order.tail, eager=overrides_iter(self._loader.loader))  # it may read from a thread
+        dealt = order.deal(start, self._tail, eager=overrides_iter(self._loader.loader))  # it may read from a thread
         self._position = start
         self._deal(dealt)
         if target.entries is None:
             self._position = self._position._replace(batches=0)
-            self._link(self._queue.remaining())
+            self._request(self._queue.remaining())
         self._fetched = self._position.batches
 
     def __next__(self) -> Batch:
@@ -75,7 +73,8 @@ class SubclassIterator(OrderIterator):
 
     def _leave_whole(self) -> None:
         self._reader.close()
-        self._order.leave_whole()
+        self._loader.passes.leave_whole()
+        self._order, self._layout = self._loader.order, self._loader.order.layout
         self._stats.split = Split.SAME
         self._loader.context.warn(
             "unsplit",
@@ -87,7 +86,7 @@ class SubclassIterator(OrderIterator):
         self._begin()
 
     def _seeded(self) -> AbstractContextManager[None]:
-        """With the request's own seed, if this is the only seeding that the batch gets."""
+        """Returns a scope for the loader's own code. It has the request's seed if nothing else seeds the batch."""
         self._scope.seed = nth(
             self._queue.key + (not overrides_get_iterator(self._loader.loader)), self._position.batches
         )
@@ -103,37 +102,43 @@ class SubclassIterator(OrderIterator):
         except StopIteration:
             self._finished = True
             return None
-        plan, traced = self._trace(data)
+        plan, rows, traced = self._trace(data)
         traced &= before.entries is not None and not self._keeps_state
         self._position = before._replace(batches=before.batches + 1, entries=plan.end if traced else None)
         if plan.last:
             self._count_end(plan)
         last = self._position.batches == self._length
-        return Batch(data, plan.samples, self._position, last, plan.repeats, plan if traced else None)
+        if self._evaluates and rows is None:
+            own = in_turns(self._loader.context.rank, self._loader.context.replicas, plan.samples - plan.repeats)
+            rows = Rows(self._position.batches, plan.samples, own, counted=False)
+        batch = self._batch(data, plan, rows, last)
+        return batch if traced else batch._replace(plan=None)
 
-    def _trace(self, data: Any) -> tuple[BatchPlan, bool]:
-        """The batch's step, and whether it is certain that the loader has made one batch of each step so far."""
-        results, made = self._reader.link.results, None
+    def _trace(self, data: Any) -> tuple[BatchPlan, Rows | None, bool]:
+        """Returns the batch's step and rows, and whether the loader has surely made one batch of each step so far."""
+        results, made = self._results, None
         if self._made and self._made[0] is data and not (results.deliveries and results.deliveries[0].batch is data):
             self._echoes = True
-            return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), False
+            return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), None, False
         traced = self._reader.direct
         if results.deliveries:
             made = results.deliveries.popleft().batch
             traced = traced or made is data or not results.deliveries
         if not traced:
             results.stop_keeping_deliveries()  # it would only grow
-        plan = self._next_plan() if self._queue.claimed else None
+        plan, rows = self._next_plan() if self._queue.claimed else (None, None)
         self._made = (data, plan.samples) if plan and made is data else None
-        return (plan, traced) if plan is not None and plan.samples else (BatchPlan(None, likely_rows(data), 0), False)
+        if plan is None or not plan.samples:
+            return BatchPlan(None, likely_rows(data), 0), None, False
+        return plan, rows, traced
 
-    def _next_plan(self) -> BatchPlan | None:
+    def _next_plan(self) -> tuple[BatchPlan | None, Rows | None]:
         while (plan := self._queue.advance()) is not None:
             gone, self._fetched = self._has_gone(self._fetched), self._fetched + 1
-            plan = self._as_loaded(plan, self._fetched - 1)
+            loaded = self._as_loaded(plan, self._fetched - 1)
             if not gone:
-                break
-        return plan
+                return loaded
+        return None, None
 
     def _end(self) -> PassEnd | None:
         loader = self._loader

@@ -21,7 +21,7 @@ class Draw(NamedTuple):
 
 
 class SeededSampler(Sampler[T], ABC):
-    """Its order follows a seed and an epoch alone. The seed is torch's, until a run gives it its own."""
+    """A sampler whose order follows a seed and an epoch alone. The seed is torch's, until a run gives it its own."""
 
     _sums_lengths = False  # a batch's samples have a common budget, and come in falling length
 
@@ -33,14 +33,29 @@ class SeededSampler(Sampler[T], ABC):
         return self._draw.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """The Trainer calls this. In a loop of your own, call it before each epoch, as for a `DistributedSampler`."""
+        """Chooses the epoch. In a plain DataLoader, call it before each epoch, as for a `DistributedSampler`."""
         self._draw = self._draw._replace(epoch=whole_number(epoch, "epoch", "set_epoch", least=0))
 
     def _follow(self, seed: int, held: int) -> None:
         self._draw = self._draw._replace(seed=seed, held=held)
 
     def _look_again(self) -> None:
-        """Code of the user's has run, and may have changed a sampler that this one reads."""
+        """Forgets what it has counted, as code of the user's may have changed a sampler that this one reads."""
+
+    def _source_sizes(self) -> dict[Any, int] | None:
+        """Returns the size of each source that it draws from, for the report, if there are several."""
+        return None
+
+    def _sources_of(self, indices: Any) -> Any:
+        """Returns the number of each index's source."""
+        return ()
+
+    def _go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> dict[str, Any] | None:
+        """Takes over, from ``epoch`` on, from the sampler that the same loader had before a reload or a resume.
+
+        Returns the ``progress`` to hand to its own successor, as plain data.
+        """
+        return progress
 
     @abstractmethod
     def _check_dataset(self, dataset: Sized, name: str) -> None:
@@ -48,7 +63,7 @@ class SeededSampler(Sampler[T], ABC):
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """As plain data, what must stay the same for a position inside an epoch to hold."""
+        """Returns, as plain data, what must stay the same for a position inside an epoch to hold."""
 
 
 def is_stateless(sampler: object) -> bool:
@@ -58,7 +73,7 @@ def is_stateless(sampler: object) -> bool:
 
 
 def whole_number(value: Any, name: str, caller: str, least: int = 1) -> int:
-    """Also one that is written as ``1e9``."""
+    """Returns an argument as an integer, also if it was written as ``1e9``, or raises."""
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or value < least:
         raise ValueError(f"`{caller}` takes a whole number of at least {least} as `{name}`, not {value!r}.")

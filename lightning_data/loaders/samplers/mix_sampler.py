@@ -1,6 +1,7 @@
 """`MixSampler`: draws from several datasets in fixed proportions."""
 
 from collections.abc import Iterator, Sequence, Sized
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,15 @@ class MixSampler(SeededSampler[int], ComputedSampler):
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
         return Mixed(self._mix, derive_seed(seed, "mix", cycle), epoch)
 
-    def _go_on_from(self, earlier: Mix | None, epoch: int) -> Mix:
-        self._mix = self._mix.after(earlier, epoch)
-        return self._mix
+    def _go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> dict[str, Any]:
+        """Lets each source go on where the earlier mix has left it, whatever the weights are now."""
+        values: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in (progress or {}).items()}
+        self._mix = self._mix.after(Mix(**values) if values else None, epoch)
+        values = {each.name: getattr(self._mix, each.name) for each in fields(self._mix)}
+        return {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}
+
+    def _source_sizes(self) -> dict[Any, int]:
+        return dict(enumerate(self._mix.sizes))
 
     def _sources_of(self, indices: Any) -> Indices:
         return self._mix.starts.searchsorted(indices, "right") - 1

@@ -1,7 +1,6 @@
 """A pass over a stream."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
@@ -9,14 +8,12 @@ from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.integers import stream_contents
 from lightning_data.loaders.position import PassEnd, Position
 from lightning_data.loaders.streams import seeking
+from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.stream_states import SavedState
-
-if TYPE_CHECKING:
-    from lightning_data.loaders.streams.loader import StreamLoader
 
 _COUNTED = 32  # batches that are read only to count what is left of a stream
 
@@ -24,7 +21,7 @@ _COUNTED = 32  # batches that are read only to count what is left of a stream
 class StreamIterator(BatchIterator):
     """The loader's ``iter`` is called with the first batch."""
 
-    def __init__(self, loader: "StreamLoader", position: Position, ranks: Ranks) -> None:
+    def __init__(self, loader: StreamDescription, position: Position, ranks: Ranks) -> None:
         self._loader, self._start, self._ranks = loader, position, ranks
         self._reader: StreamReader | None = None
         self._next_start: Position | None = None

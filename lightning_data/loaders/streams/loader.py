@@ -1,161 +1,55 @@
-"""The description of a loader whose batches show only by reading it: a stream, or any other iterable."""
+"""A loader over a stream or any other iterable: its passes, and how it gets back to a saved position."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import length_hint
 from typing import Any
 
-from lightning_data.loaders.batch import BatchIterator
-from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
-from lightning_data.loaders.position import Position
-from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.batch import BatchIterator, ReadOptions
+from lightning_data.loaders.choosing_seeds import fixed_seeds
+from lightning_data.loaders.fixed_seeds import FixedSeeds
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.position import Bookmark, PassEnd, Position, StreamPosition
+from lightning_data.loaders.prepared import PreparedLoader, SavedShape, Shape, step_size, whole_numbers
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams import seeking
+from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.iterator import StreamIterator
-from lightning_data.loaders.streams.sharding import sharded_in, stream_of
-from lightning_data.loaders.streams.split_check import SplitCheck
-from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.parts import (
-    Mixture,
-    Stateful,
-    datasets_in,
-    follows_epochs,
     generators_in,
-    has_state,
-    is_dataset,
-    is_plain_iterator,
-    is_torch_loader,
-    overrides_iter,
-    samplers_in,
+    length_of,
 )
-from lightning_data.objects.walk import attributes
-from lightning_data.order.keys import derive_seed
 from lightning_data.ranks.base import Ranks
-from lightning_data.workers.config import LoaderPass, PassSettings, StreamState
+from lightning_data.workers.config import StreamState, WorkerState
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StreamLoader(PreparedLoader):
-    check: SplitCheck
-    splitters: Sequence[Splitter] = ()
-    members: Sequence[PreparedLoader] = ()  # of a combined loader that iterates them itself
-    continuous: bool = False  # its passes are windows on one iterator
+class StreamLoader(StreamDescription):
+    order: RankOrder | None = None  # of an indexable loader whose epochs are windows on one iterator
 
-    @property
-    def stream(self) -> Any:
-        return stream_of(self.loader)
-
-    @property
-    def workers(self) -> int:
-        return self.loader.num_workers if is_torch_loader(self.loader) else 0
-
-    @property
-    def batch_size(self) -> int:
-        return (self.loader.batch_size if is_torch_loader(self.loader) else None) or 1
-
-    @property
-    def outlives_passes(self) -> bool:
-        """Whether the same copies of the stream are read in every pass."""
-        return not self.workers or self.loader.persistent_workers
-
-    @property
-    def keeps_stream_states(self) -> bool:
-        """Whether the dataset has a state where the loader has none, which our iterator takes with each batch."""
-        ours = self.copy is not None and not overrides_iter(self.loader)
-        return ours and self.context.stage == "train" and has_state(self.stream)
-
-    @property
-    def state_holder(self) -> Stateful | None:
-        """What has the stream's state in this process."""
-        if self.context.stage == "train" and self.keeps_own_state:
-            return self.loader
-        return self.stream if self.keeps_stream_states and not self.workers else None
-
-    @property
-    def source(self) -> Any:
-        return self.splitters[0].source if len(self.splitters) == 1 else super().source
-
-    def parts(self) -> list[Any]:
-        return datasets_in(self.stream, *(splitter.source for splitter in self.splitters))
-
-    def held_iterators(self) -> dict[int, Any]:
-        """By id. A stream that makes its one iterator on first use is not known to be ``continuous`` when built."""
-        if self.context.stage != "train" or self.continuous or self.members or self.workers or has_state(self.loader):
-            return {}
-        parts = () if self.keeps_stream_states else self.parts()
-        return {id(each): each for part in parts for each in attributes(part).values() if _is_running(each)}
-
-    def leaves(self) -> Iterator[PreparedLoader]:
-        return iter(self.members) if self.members else super().leaves()
-
-    def watch_listeners(self) -> None:
-        loader = self.loader
-        parts = datasets_in(self.dataset) if is_torch_loader(loader) else datasets_in(self.dataset, loader)
-        mixed = [each for part in parts if isinstance(part, Mixture) for each in part.streams if not is_dataset(each)]
-        parts = [part for part in (*mixed, *parts) if not isinstance(part, Mixture)]
-        self.listeners.watch(parts, [(splitter.source, stream) for splitter, stream in sharded_in(loader)])
-
-    def set_epoch(self, epoch: int, datasets: bool = True) -> None:
-        loader = self.loader
-        for member in self.members:
-            member.set_epoch(epoch, datasets)
-        if self.copy is not None:
-            self.copy.follow_original()
-        if isinstance(self.copy, IndexedCopy):
-            self.copy.passes.order.start_epoch(epoch)
-        elif not is_torch_loader(loader):
-            samplers = samplers_in(getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None))
-            self.context.epoch_calls.call_set_epoch(filter(follows_epochs, samplers), epoch)
-        if datasets:
-            seed = derive_seed(self.seeds.shared if self.splitters else self.seeds.seed, "set_epoch", epoch)
-            for splitter in self.splitters:
-                splitter.seed_set_epoch(seed)
-            self.watch_listeners()
-            self.listeners.call_set_epoch(epoch, seed)
-
-    def seed_epoch(self, position: Position) -> Position:
-        if self.copy is not None:
-            self.copy.follow_original()
-        for member in self.members:
-            member.seed_epoch(Position(position.epoch))
-        position = position._replace(seeds=self.seeds.read())
-        self.seeds.move_on()
-        link = self.begin_pass(position)  # for code that iterates the loader by itself
-        if self.copy is not None:
-            self.copy.passes.latest = link
-        return position
-
-    def begin_pass(self, position: Position, start: StreamState | None = None) -> LoaderPass:
-        """Its seed is never by rank: a stream that shuffles and then takes every n-th item needs the same draws."""
-        epoch, cycle, seeds = position.epoch, position.cycle, position.seeds
-        held = list(zip(seeds.held, seeds.for_streams(epoch, cycle, self.context.stage), strict=False))
-        for number, splitter in enumerate(self.splitters):
-            count = self.seeds.counts[number] if number < len(self.seeds.counts) else 0
-            own, held = held[:count], held[count:]
-            seed, skip = derive_seed(self.seeds.shared, number, epoch, cycle), position.stream.skipped[0]
-            splitter.begin_pass(seed, [each for each, _ in own], [each for _, each in own], skip)
-        settings = PassSettings(
-            seed=derive_seed(seeds.seed, 0 if seeds.drawn and self.workers else epoch, cycle),
-            lasting_seed=self.seeds.seed if self.seeds.generator is None else self.seeds.generator.initial_seed(),
-            epoch_seed=self.listeners.seed,
-            epoch_calls=self.listeners.calls(),
-            epochs_told=self.listeners.times_told,
-            keeps_states=self.keeps_stream_states,
-            start=start,
-        )
-        return LoaderPass(settings, self.listeners.parts)
-
-    def open(self, position: Position, ranks: Ranks, foresee: bool = False) -> BatchIterator:
-        return StreamIterator(self, position, ranks)
-
-    def catch_up(self, position: Position) -> None:
-        seeking.catch_up(self, position)
+    def open(self, position: Position, options: ReadOptions) -> BatchIterator:
+        return StreamIterator(self, position, options.ranks)
 
     def compare_ranks(self, ranks: Ranks) -> None:
         self.check.later_items(ranks)
 
+    @property
+    def dealt(self) -> bool:
+        return bool(self.splitters) and all(each.strides for each in self.splitters)
+
+    @property
+    def same_on_all_ranks(self) -> bool:
+        return self.check.same_on_all_ranks
+
+    # For checkpoints.
+
+    def describe(self) -> dict[str, Any]:
+        facts = {"kind": "stream", "loader_class": type(self.original).__name__, "length": length_of(self.loader)}
+        return facts if self.items_consumed(Position()) is None else {**facts, "stream_length": length_of(self.source)}
+
+    def shape(self) -> Shape:
+        size, workers = (getattr(self.loader, name, None) for name in ("batch_size", "num_workers"))
+        return whole_numbers(number_of_ranks=self.context.replicas, batch_size=size, number_of_workers=workers)
+
     def items_consumed(self, position: Position) -> int | None:
-        """By all ranks, if we deal out the stream's items and the loader batches just those."""
         if len(self.splitters) != 1:
             return None
         splitter = self.splitters[0]
@@ -166,28 +60,64 @@ class StreamLoader(PreparedLoader):
         items, batches = position.stream.skipped
         return items + (position.batches - batches) * self.batch_size * self.context.replicas
 
-    def stream_generators(self) -> dict[str, Any]:
-        """Those that run on from pass to pass."""
-        return {} if self.members else generators_in([self.stream, *(each.source for each in self.splitters)])
-
     def generators(self) -> dict[str, Any]:
         found = {**generators_in({"loader": self.seeds.generator}), **self.stream_generators()}
         for number, member in enumerate(self.members):
             found |= {f"member {number}{path}": each for path, each in member.generators().items()}
         return found
 
+    def as_in_version_1(self) -> FixedSeeds:
+        return fixed_seeds(self.original, self.order, self.context)
+
     def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
-        if isinstance(self.copy, IndexedCopy):
-            self.copy.passes.order.use_seeds(seeds.read())
+        if self.copy is not None:
+            self.copy.passes.read_seeds(seeds)
         return replace(self, seeds=seeds)
 
-    def release(self) -> None:
-        for member in self.members:
-            member.release()
-        super().release()
+    def adapted(self, position: Position, saved: SavedShape) -> Position:
+        """Keeps the counts, which hold since ranks step together, and the state only if all ranks read the same."""
+        then, now, end = step_size(saved.shape), step_size(self.shape()), position.previous
+        dealt = saved.items is not None and self.items_consumed(position) is not None
+        shared = dealt and not (saved.shape["number_of_workers"] or self.workers or self.keeps_own_state)
+        previous = end and PassEnd(end.state if shared else None, end.finished)
+        stream = StreamPosition(position.stream.generators if dealt else {}, None, position.stream.skipped)
+        past = position.past
+        if saved.shape != self.shape():
+            fits = shared and all(run.passes == 1 and run.asked * then % now == 0 for run in past)
+            past = tuple(run._replace(asked=run.asked * then // now) for run in past) if fits else ()
+        carried = end is not None and not end.finished and (end.state or end.bookmark)
+        if (position.past and not past) or (carried and not (previous and previous.state)):
+            self.context.warn(
+                "restart",
+                f"The stream in {self.name} went on from epoch to epoch, and its place cannot be carried to other"
+                " ranks, workers or batches. It starts again from its first item, so samples repeat. Resume as the"
+                " checkpoint was saved, or move the stream on yourself.",
+                everywhere=saved.shape == self.shape(),
+            )
+        stream = stream._replace(first_item=position.stream.first_item if dealt else None)
+        return position._replace(head=None, previous=previous, stream=stream, past=past)
 
+    def rescaled(self, position: Position, saved: SavedShape) -> Position | None:
+        if saved.items is None or self.items_consumed(position) is None:
+            return None
+        batches = saved.items // step_size(self.shape())
+        return position._replace(batches=batches, stream=position.stream._replace(skipped=(saved.items, batches)))
 
-def _is_running(value: object) -> bool:
-    if not is_plain_iterator(value):
-        return False
-    return type(value).__module__ != "builtins" or bool(getattr(value, "gi_frame", length_hint(value, 1)))
+    @property
+    def rescaling_cure(self) -> str:
+        return (
+            "A stream resumes on other ranks, workers or batches only if `shard` deals out its items and it is the"
+            " loader's dataset, not part of a `mix`. Resume as the checkpoint was saved."
+            f" {self.context.caller.passing('resume_from_next_epoch=True')} would end the epoch here and read the"
+            " stream from its first item, so an endless one would repeat all that it has given."
+        )
+
+    def catch_up(self, position: Position) -> None:
+        seeking.catch_up(self, position)
+
+    def from_stock_state(self, start: Position, state: bytes) -> Position:
+        if not start.batches:
+            return super().from_stock_state(start, state)
+        return start._replace(
+            stream=StreamPosition(bookmark=Bookmark(start.batches, StreamState((WorkerState(state),))))
+        )

@@ -3,21 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, Position
 from lightning_data.loaders.reading import LoaderReader
+from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.objects.containers import likely_rows
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_torch_loader, length_of
+from lightning_data.order.rows import Rows, in_turns
 from lightning_data.randomness.global_rng import IsolatedRng
-from lightning_data.workers.config import Delivery, PassResults, StreamState, WorkerState
+from lightning_data.workers.config import Delivery, StreamState, WorkerState
 from lightning_data.workers.stream_states import DrawnSources, StateKeeper
-
-if TYPE_CHECKING:
-    from lightning_data.loaders.streams.loader import StreamLoader
 
 
 def has_begun(position: Position) -> bool:
@@ -31,7 +29,7 @@ class StreamReader:
     A batch's bookmark lies one batch of each worker behind it, so that a resume can check each against a digest.
     """
 
-    def __init__(self, loader: "StreamLoader", position: Position, bookmark: Bookmark | None = None) -> None:
+    def __init__(self, loader: StreamDescription, position: Position, bookmark: Bookmark | None = None) -> None:
         self._loader, self._trains = loader, loader.context.stage == "train"
         batches = position.stream.skipped[1] if bookmark is None else bookmark.batches
         stream = position.stream._replace(bookmark=None)
@@ -51,13 +49,12 @@ class StreamReader:
     def _start(self, bookmark: Bookmark | None) -> None:
         loader = self._loader
         own_state = loader.keeps_own_state and self._trains
-        link = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
-        link = replace(link, results=PassResults(deque() if loader.copy is not None else None))
-        self._reader = LoaderReader(loader, link)
+        loader_pass = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
+        self._reader = LoaderReader(loader, loader_pass)
         self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # or our fetcher has one
         self._scope: AbstractContextManager[None] = nullcontext()
         if not isinstance(loader.outer, Sequence):
-            self._scope = IsolatedRng(link.settings.seed)
+            self._scope = IsolatedRng(loader_pass.settings.seed)
         # A strategy's wrapper may have read far ahead, so the loader's state is not that after the batch.
         self._keeper = StateKeeper(loader.loader, loader.stream) if own_state else None
         self._state = bookmark.state.workers[0] if bookmark else WorkerState()
@@ -102,7 +99,14 @@ class StreamReader:
         self.position = position._replace(batches=done)
         if done <= 2 and self.compares_workers:
             self._loader.check.workers(done - 1, data)
-        return Batch(data, samples, self.position, self.at_length(), sources=delivery.sources)
+        rows = None if self._trains else self._rows(samples, delivery)
+        return Batch(data, samples, self.position, self.at_length(), sources=delivery.sources, rows=rows)
+
+    def _rows(self, samples: int, delivery: Delivery) -> Rows:
+        context, loader = self._loader.context, self._loader.loader
+        places = in_turns(context.rank, context.replicas, 0 if self.position.cycle else samples)
+        counted = delivery.samples is not None and loader.batch_size is not None and self._reader.direct
+        return Rows(self.position.batches, samples, places, counted)
 
     def _delivery(self, data: Any) -> Delivery:
         results, loader = self._reader.link.results, self._loader

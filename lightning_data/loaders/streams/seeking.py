@@ -3,11 +3,12 @@
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_data.loaders.batch import Batch
-from lightning_data.loaders.position import RESUME_CURE, Bookmark, PassEnd, Position
+from lightning_data.loaders.position import Bookmark, PassEnd, Position
 from lightning_data.loaders.reading import ended_early, progress_bar
+from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import Mixture
@@ -16,13 +17,10 @@ from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
 from lightning_data.workers.stream_states import SavedState
 
-if TYPE_CHECKING:
-    from lightning_data.loaders.streams.loader import StreamLoader
-
 Reached = tuple[StreamReader, Batch | None]  # a reader, and the batch that it has just read
 
 
-def reach(loader: "StreamLoader", target: Position, ranks: Ranks) -> Reached:
+def reach(loader: StreamDescription, target: Position, ranks: Ranks) -> Reached:
     """A collective. The batch is the first after ``target``."""
     reader, batch = _nearest(loader, target)
     if loader.check.first_batch(ranks, [batch.data] if batch else []):
@@ -38,7 +36,7 @@ def reach(loader: "StreamLoader", target: Position, ranks: Ranks) -> Reached:
     return reader, batch
 
 
-def _nearest(loader: "StreamLoader", target: Position) -> Reached:
+def _nearest(loader: StreamDescription, target: Position) -> Reached:
     """Starts the loader as near to the position as it can be shown to be right."""
     bookmark, previous = target.stream.bookmark, target.previous
     if bookmark is not None:
@@ -88,7 +86,7 @@ def _begins_alike(now: Position, then: Position) -> bool:
 
 
 def _from_bookmark(
-    loader: "StreamLoader", target: Position, bookmark: Bookmark, checked: bool = True
+    loader: StreamDescription, target: Position, bookmark: Bookmark, checked: bool = True
 ) -> Reached | None:
     """None if the state fails in any worker or, if ``checked``, does not give the batches that followed it."""
     generators.restore_all(loader.stream_generators(), target.stream.generators)
@@ -106,7 +104,7 @@ def _from_bookmark(
     return None
 
 
-def _from_start(loader: "StreamLoader", target: Position) -> Reached:
+def _from_start(loader: StreamDescription, target: Position) -> Reached:
     if has_begun(target):
         generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target)
@@ -117,7 +115,7 @@ def _from_start(loader: "StreamLoader", target: Position) -> Reached:
     return reader, batch
 
 
-def catch_up(loader: "StreamLoader", position: Position) -> None:
+def catch_up(loader: StreamDescription, position: Position) -> None:
     previous = position.previous
     if previous is not None and _has_state(previous):
         if position.stream.bookmark is None:  # or that says it all
@@ -157,7 +155,7 @@ def _has_state(end: PassEnd) -> bool:
     return bool(end.state or end.bookmark)
 
 
-def _end_as_before(loader: "StreamLoader", position: Position, end: PassEnd, untouched: bytes | None) -> None:
+def _end_as_before(loader: StreamDescription, position: Position, end: PassEnd, untouched: bytes | None) -> None:
     """Some streams go on where their last pass was cut short and others start over, so that end is played again."""
     holder = loader.state_holder
     if end.bookmark is not None and loader.keeps_stream_states:
@@ -178,7 +176,7 @@ def _end_as_before(loader: "StreamLoader", position: Position, end: PassEnd, unt
         iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
 
 
-def _sticks(loader: "StreamLoader", position: Position, bookmark: Bookmark) -> bool:
+def _sticks(loader: StreamDescription, position: Position, bookmark: Bookmark) -> bool:
     """Whether a dataset that outlives the pass begins every pass at a loaded state, and not only the next one."""
     if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests):
         return False
@@ -189,7 +187,7 @@ def _sticks(loader: "StreamLoader", position: Position, bookmark: Bookmark) -> b
     return False
 
 
-def _unload(loader: "StreamLoader", untouched: bytes | None) -> None:
+def _unload(loader: StreamDescription, untouched: bytes | None) -> None:
     loader.stop_workers()
     _load_between_passes(loader, untouched)
     if untouched is None and not loader.workers:
@@ -200,7 +198,7 @@ def _unload(loader: "StreamLoader", untouched: bytes | None) -> None:
         )
 
 
-def _states_after(loader: "StreamLoader", position: Position, bookmark: Bookmark | None, batches: int) -> list[int]:
+def _states_after(loader: StreamDescription, position: Position, bookmark: Bookmark | None, batches: int) -> list[int]:
     with closing(StreamReader(loader, position, bookmark)) as reader:
         reader.compares_workers = False
         for _ in range(batches):
@@ -208,13 +206,13 @@ def _states_after(loader: "StreamLoader", position: Position, bookmark: Bookmark
         return _fingerprints(reader.state)
 
 
-def _state_now(loader: "StreamLoader") -> bytes | None:
+def _state_now(loader: StreamDescription) -> bytes | None:
     with suppress(Exception):  # some streams have no state before they are read
         return None if loader.state_holder is None else SavedState(loader.state_holder.state_dict()).dumps()
     return None
 
 
-def _load_between_passes(loader: "StreamLoader", state: bytes | None) -> None:
+def _load_between_passes(loader: StreamDescription, state: bytes | None) -> None:
     if state is None or loader.state_holder is None:
         return
     try:
@@ -231,7 +229,7 @@ def _load_between_passes(loader: "StreamLoader", state: bytes | None) -> None:
             part.loaded = None
 
 
-def _warn_not_loaded(loader: "StreamLoader", error: Exception) -> None:
+def _warn_not_loaded(loader: StreamDescription, error: Exception) -> None:
     loader.context.warn(
         "changed",
         f"The stream in {loader.name} does not take its own state back ({error!r}), so it may repeat or miss samples."
@@ -262,7 +260,7 @@ def _is_of_shard(state: object) -> bool:
     return isinstance(state, dict) and {"source", "by_rank"} <= set(state)
 
 
-def _read_past(loader: "StreamLoader", position: Position) -> None:
+def _read_past(loader: StreamDescription, position: Position) -> None:
     """Reads all earlier passes again, each with its own epoch and seeds."""
     head, total = None, sum(run.epochs * run.asked for run in position.past)
     with progress_bar(loader.context, total) as bar:
@@ -285,6 +283,6 @@ def _read_past(loader: "StreamLoader", position: Position) -> None:
             "changed",
             f"On rank {loader.context.ranks.rank}, the epochs of {loader.name} are windows on one iterator, and reading"
             " it again does not give the batches from before the checkpoint. It cannot resume exactly, and may repeat"
-            f" or miss samples. Seed its shuffling, or give it a `state_dict`. {RESUME_CURE}",
+            f" or miss samples. Seed its shuffling, or give it a `state_dict`. {loader.context.resume_cure}",
             everywhere=True,
         )

@@ -34,8 +34,8 @@ class SplitCheck:
         context.warn(
             "unsplit",
             f"{finding}, so each sample of {context.name} is used {context.replicas} times per epoch. {_WRAP}"
-            " Wrap any other iterable in the same way. One that splits itself must be built where ranks exist: in a"
-            f" hook, or in a callable passed to the Trainer. {_NO_ACCESS} use one device.",
+            " Wrap any other iterable in the same way. One that splits itself must be built where ranks exist:"
+            f" {context.caller.has_ranks}. {_NO_ACCESS} use one device.",
         )
 
     def archives(self) -> None:

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from lightning_data.iteration.group import LoaderGroup, epoch_length
+from lightning_data.connector.runner import StageRunner
+from lightning_data.iteration.modes import epoch_length
 from lightning_data.loaders.batch import EmptyLoaderError
 from lightning_data.trainer.adapter import Adapter
 
@@ -11,8 +12,8 @@ from lightning_data.trainer.adapter import Adapter
 class EpochLength:
     """For one build of the loaders. As on stock Lightning, ``limit_train_batches`` counts as of then."""
 
-    def __init__(self, adapter: Adapter, group: LoaderGroup) -> None:
-        self._adapter, self._group = adapter, group
+    def __init__(self, adapter: Adapter, runner: StageRunner) -> None:
+        self._adapter, self._runner = adapter, runner
         self._limit = adapter.trainer.limit_train_batches
         self.full = math.inf  # in steps
         self.limited: float | None = None
@@ -27,7 +28,7 @@ class EpochLength:
 
     def measure(self, first: bool = False) -> None:
         """A collective. Reads the loaders' lengths, and tells the Trainer if the epoch's has changed."""
-        adapter, loaders, ranks = self._adapter, self._group.loaders, self._adapter.run.ranks
+        adapter, loaders, ranks = self._adapter, self._runner.loaders, self._adapter.run.ranks
         own = [loader.length() for loader in loaders]
         agreed = ranks.all_reduce_max([1 if length is None else -length for length in own])
         shortest, self.empty = [math.inf if length > 0 else -length for length in agreed], None
@@ -42,7 +43,7 @@ class EpochLength:
             )
             return
         lengths_ = [loader.cycle_to or length for loader, length in zip(loaders, shortest, strict=True)]
-        self.full = epoch_length(loaders, lengths_, self._group.mode)
+        self.full = epoch_length(loaders, lengths_, self._runner.mode)
         limited = adapter.lightning.parse_limit(adapter.lightning.RunningStage.TRAINING, self.full, self._limit)
         if limited != self.limited:  # otherwise what a callback may have set by hand stands
             adapter.fit_loop.max_batches = self.limited = limited

@@ -11,11 +11,10 @@ from typing import Any
 
 from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.tracker import Tracker
+from lightning_data.connector.runner import StageRunner
 from lightning_data.iteration.combined import CombinedIterator, StepBatch
-from lightning_data.iteration.group import LoaderGroup
 from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.batch import EmptyLoaderError
-from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.objects.overrides import override_method
 from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
@@ -32,8 +31,8 @@ WAIT_METRIC = "data_wait_share"
 class EpochData:
     """One epoch's steps, on their way to the fetcher. ``steps`` is None if all ran before the checkpoint."""
 
-    def __init__(self, adapter: Adapter, tracker: Tracker, group: LoaderGroup, steps: CombinedIterator | None) -> None:
-        self._adapter, self._tracker, self._group, self._steps = adapter, tracker, group, steps
+    def __init__(self, adapter: Adapter, tracker: Tracker, runner: StageRunner, steps: CombinedIterator | None) -> None:
+        self._adapter, self._tracker, self._runner, self._steps = adapter, tracker, runner, steps
         self.taken = 0  # in this process
         self.ran_out = False  # where no batch had been marked as the last
 
@@ -66,7 +65,7 @@ class EpochData:
     def _skip_together(self, step: StepBatch) -> None:
         run = self._adapter.run
         if not takes_iterator(self._adapter.module.training_step) and not run.skipped_steps.skip():
-            name = self._group.loaders[0].name
+            name = self._runner.loaders[0].name
             run.ranks.setting_up(f"loading {name}")
             raise RuntimeError(
                 f"Batch {step.number} of {name} is None on rank {run.ranks.rank} but not on all ranks, which would"
@@ -81,7 +80,7 @@ class EpochData:
                 f"{names} is empty: it gave no batch. Check its source and filters; with `drop_last=True`, each worker"
                 " needs a full batch. To skip training on purpose, pass `limit_train_batches=0`."
             )
-        self._group.loaders[0].context.warn(
+        self._runner.loaders[0].context.warn(
             "empty",
             f"{names} gave no batch in epoch {self._adapter.current_epoch}. If it is a generator, it can be read only"
             " once: use a `DataLoader`, or an object whose `__iter__` starts over.",
@@ -89,7 +88,7 @@ class EpochData:
 
     def close(self) -> None:
         if self._steps is not None:
-            self._group.starts = list(self._steps.close())
+            self._runner.end_epoch(self._steps)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -150,23 +149,21 @@ class EpochLoopMixin(EpochLoopBase):
         adapter = adapter_of(self.trainer)
         fit, restorer, loaders = adapter.fit_loop, adapter.fit_loop.restorer, adapter.fit_loop.loaders
         assert loaders is not None
-        group, limit, steps = loaders.group, fit.length.limit, None
-        positions = group.in_epoch(adapter.epoch) if restorer is None else restorer.positions(group)
+        runner, limit, steps = loaders.runner, fit.length.limit, None
+        positions = runner.start_positions() if restorer is None else restorer.positions(runner)
         if restorer is None and self.restarting:
-            positions, limit = stock_positions(adapter, group, positions), min(limit, fit.max_batches)
+            positions, limit = stock_positions(adapter, runner, positions), min(limit, fit.max_batches)
         done, finished = self.batch_progress.current.ready, restorer is not None and restorer.finished
         if finished:
-            group.starts = positions
+            runner.end_epoch(positions)
         else:
             looks_ahead = not isinstance(data_fetcher, adapter.lightning.IterFetcher)
             # Without foresight, the gradients of an epoch's last batches would be left over.
             opener = Opener(adapter.run.ranks, look_ahead=looks_ahead, foresee=self.trainer.accumulate_grad_batches > 1)
-            positions = group.seed_epoch(positions)
-            steps = CombinedIterator(group.loaders, positions, group.mode, opener, limit, done)
-        self._data, self._fetcher = EpochData(adapter, self._tracker, group, steps), data_fetcher
-        plain = all(
-            isinstance(each, IndexedLoader) and each.predictable and each.outer is each.loader for each in group.loaders
-        )
+            steps = runner.train(positions, opener, limit, done)
+            positions = list(steps.positions)
+        self._data, self._fetcher = EpochData(adapter, self._tracker, runner, steps), data_fetcher
+        plain = all(each.predictable and each.outer is each.loader for each in runner.loaders)
         self._fetches_plainly = (
             plain
             and not isinstance(data_fetcher, adapter.lightning.IterFetcher)
@@ -236,10 +233,10 @@ class EpochLoopMixin(EpochLoopBase):
             self._forced_validation = None
 
     def _end_late(self, data_fetcher: Any) -> None:
-        group = adapter_of(self.trainer).run.groups["train"]
+        runner = adapter_of(self.trainer).run.runners["train"]
         assert self._data is not None
         self._data.close()
-        self._tracker.batch_taken(group.starts, last=True)
+        self._tracker.batch_taken(runner.starts, last=True)
         self.batch_progress.is_last_batch = True
         self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         if self._validated_at != self.batch_progress.current.ready and self._should_check_val_fx(data_fetcher):

@@ -84,9 +84,9 @@ class EvaluationLoopMixin(EvaluationLoopBase):
     def reset(self) -> None:
         evaluating, self._uneven = self._evaluating, None
         self._builder.follow_swaps(evaluating.loaders)
-        evaluating.loaders.group.set_epoch(self.adapter.epoch, datasets=self._trainer_fn == "fit")
+        evaluating.loaders.runner.start_epoch(self.adapter.epoch, datasets=self._trainer_fn == "fit")
         self._max_batches = evaluating.measure(self._stage, self._limit())
-        evaluating.reset(self, super().reset, assume_collectives=True, done=self._loader_done)
+        evaluating.reset(self, super().reset, assume_collectives=True, loader_done=self._loader_done)
 
     def on_run_start(self) -> None:
         # Swapped weights must not get into a checkpoint, and Lightning saves none in the sanity check.
@@ -113,7 +113,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
             if step.replay:
                 stack.enter_context(even_metrics.without_updates(self.adapter.metrics))
             if guard.uneven:  # for a step that gathers only now, when batches are unequal
-                context = evaluating.loaders.group.loaders[step.loader].context
+                context = evaluating.loaders.runner.loaders[step.loader].context
                 stack.enter_context(padding_gathers(self.adapter, context, guard))
             super()._evaluation_step(*args, **kwargs)
         if isinstance(model, DistributedDataParallel):

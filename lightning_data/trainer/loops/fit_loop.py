@@ -63,7 +63,7 @@ class FitLoopMixin(FitLoopBase):
         self._last_train_dl_reload_epoch = trainer.current_epoch
         fetcher = self._data_fetcher = lightning.select_fetcher(trainer, lightning.RunningStage.TRAINING)
         fetcher.setup(FetcherSource())
-        self.length = EpochLength(adapter, loaders.group)
+        self.length = EpochLength(adapter, loaders.runner)
         self.length.measure(first=tracker.epoch_start is None)
         if adapter.validates_by_time:
             adapter.start_validation_clock(time.monotonic())
@@ -89,18 +89,16 @@ class FitLoopMixin(FitLoopBase):
         loaders, builder = self.loaders, Builder(self.adapter, "train", pad=True)
         assert loaders is not None and tracker is not None
         builder.follow_swaps(loaders)
-        self.adapter.run.epoch_calls.release_early()
         with nullcontext() if restorer is None else restorer.starting_epoch():
             tracker.epoch_starting()
             if restorer is None or not restorer.finished:
-                loaders.group.set_epoch(epoch)
+                loaders.runner.start_epoch(epoch)
             self.length.measure()
             loaders.hide_once()
             super().on_advance_start()
             tracker.epoch_started()
         loaders = self.loaders or loaders  # a Tuner's callback may have built new ones
-        for loader in builder.follow_swaps(loaders):
-            loader.set_epoch(epoch)
+        loaders.runner.start_epoch(epoch, only=builder.follow_swaps(loaders))
         self.length.measure()  # again: `on_train_epoch_start` may have changed the data
         if self.length.empty is not None and not (restorer and restorer.finished):
             raise self.length.empty

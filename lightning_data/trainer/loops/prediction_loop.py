@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from lightning_data.loaders.indexed.loader import IndexedLoader
-from lightning_data.loaders.streams.loader import StreamLoader
 from lightning_data.objects.containers import around_frozen
 from lightning_data.objects.notes import add_note
 from lightning_data.objects.overrides import override_method
@@ -50,7 +48,7 @@ class PredictionLoopMixin(PredictionLoopBase):
             return
         options = replace(adapter.run.options, gather_predictions=self.gathers)
         loaders = self._combined_loader = Builder(adapter, "predict", False, options).build(self._data_source)
-        loaders.group.set_epoch(adapter.epoch, datasets=False)
+        loaders.runner.start_epoch(adapter.epoch, datasets=False)
         self._evaluating = Evaluating(adapter, loaders, exact=not takes_iterator(adapter.module.predict_step))
         self.max_batches = self._evaluating.measure(adapter.lightning.RunningStage.PREDICTING, limit)
 
@@ -80,7 +78,7 @@ class PredictionLoopMixin(PredictionLoopBase):
                 elif self.gathers:
                     stack.enter_context(override_method(self.trainer.strategy, "predict_step", self._keep))
                 if guard is not None and guard.uneven:
-                    context = self._evaluating.loaders.group.loaders[dataloader_idx].context
+                    context = self._evaluating.loaders.runner.loaders[dataloader_idx].context
                     stack.enter_context(padding_gathers(adapter, context, guard))
                 super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         finally:
@@ -121,17 +119,11 @@ class PredictionLoopMixin(PredictionLoopBase):
         return ordered[0] if len(ordered) == 1 else ordered
 
     def _in_order(self, index: int, parts: dict[int, Kept]) -> list[Any]:
-        loaders = self._evaluating.loaders.group.loaders
+        loaders = self._evaluating.loaders.runner.loaders
         loader = loaders[min(index, len(loaders) - 1)]
-        if isinstance(loader, StreamLoader):
-            same = loader.check.same_on_all_ranks
-            dealt = bool(loader.splitters) and all(each.strides for each in loader.splitters)
-        else:
-            assert isinstance(loader, IndexedLoader)
-            same, dealt = loader.order.ignored, loader.order.dealt
-        if same:
+        if loader.same_on_all_ranks:
             parts = {0: parts[min(parts)]}
-        elif len(parts) > 1 and not dealt:
+        elif len(parts) > 1 and not loader.dealt:
             loader.context.warn(
                 "order",
                 f"{loader.name} is split by its own means or not at all, so its predictions are gathered step by step"

@@ -64,8 +64,8 @@ class _Padding:
         self._context.warn(
             "gather",
             f"`all_gather` met unequal lengths after {self._context.name}, because each sample is evaluated once. The"
-            " shorter ones are filled with repeats, so a metric computed from the result is not exact. Use a"
-            " torchmetrics object or `self.log(..., sync_dist=True)`, or drop the repeats by sample id.",
+            " shorter ones are filled with repeats, so a metric computed from the result is not exact. Use"
+            " `self.trainer.gather_outputs(outputs)`, which gives each sample's row once, or a torchmetrics object.",
         )
 
 
@@ -100,8 +100,8 @@ def guarding_epoch_end(context: Context | None) -> Iterator[None]:
             context.warn(
                 "zip",
                 f"`all_gather_object` gave lists of unequal length after {context.name}, because each sample is"
-                f" evaluated once. Joining them is exact. `zip` over the ranks' lists drops the last samples: for that,"
-                f" {cure_for_uneven(context)}.",
+                f" evaluated once. Joining them is exact, and `trainer.gather_outputs` also orders them. `zip`"
+                f" over the ranks' lists drops the last samples: for that, {cure_for_uneven(context)}.",
             )
         return result
 

@@ -130,7 +130,7 @@ def test_a_new_mix_knows_what_each_source_has_given(weights):
     dataset = ConcatDataset([range(number * 1000, number * 1000 + 3) for number in range(len(weights))])
     earlier = MixSampler(dataset, weights, num_samples=1001, group_size=3)
     counts = Counter(i // 1000 for i in chain(*epochs(earlier, 7, dataset)))
-    given = MixSampler(dataset, weights)._go_on_from(earlier._mix, 7).given
+    given = MixSampler(dataset, weights)._go_on_from(earlier._go_on_from(None, 0), 7)["given"]
     assert list(given) == [counts[number] for number in range(len(weights))]
 
 

@@ -1,8 +1,9 @@
-"""Keeps ranks in step where their passes may differ."""
+"""The iterators that go around one loader's pass: a limit, a look ahead, and an end that all ranks agree on."""
 
 from lightning_data.loaders.batch import Batch, BatchIterator, EmptyLoaderError, Wrapper
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.ranks.base import Ranks
+from lightning_data.report.stats import LoaderStats
 
 _COMPARE_EVERY = 32  # batches, and more often before that
 
@@ -11,8 +12,48 @@ def is_time_to_compare(batches: int) -> bool:
     return batches > 1 and (batches % _COMPARE_EVERY == 0 or batches & (batches - 1) == 0)
 
 
+class Limited(Wrapper):
+    """Ends a pass after a number of batches, and marks the last, so that nothing is read beyond it."""
+
+    def __init__(self, inner: BatchIterator, batches: int) -> None:
+        super().__init__(inner)
+        self._left = batches
+
+    def __next__(self) -> Batch:
+        if self._left <= 0:
+            raise StopIteration
+        batch = next(self.inner)
+        self._left -= 1
+        return batch if self._left else batch._replace(last=True)
+
+
+class LookAhead(Wrapper):
+    """Finds a pass's last batch by reading one batch ahead."""
+
+    def __init__(self, inner: BatchIterator, stats: LoaderStats) -> None:
+        super().__init__(inner)
+        self._stats = stats
+        self._ahead: Batch | None = None
+
+    def __next__(self) -> Batch:
+        batch, self._ahead = self._ahead or next(self.inner), None
+        if batch.last:
+            return batch
+        self._ahead = next(self.inner, None)
+        if self._ahead is None:
+            return batch._replace(last=True)
+        if self._ahead.position.entries is None and batch.position.entries is not None:
+            return batch._replace(position=batch.position._replace(entries=None))  # both may stem from these entries
+        return batch
+
+    def drop_rest(self, read_on: bool) -> None:
+        if self._ahead is not None and not self._ahead.position.cycle:
+            self._stats.dropped += self._ahead.samples
+        super().drop_rest(read_on)
+
+
 class EndTogether(Wrapper):
-    """Ends on all ranks with the first that runs out. It costs one small agreement for each batch."""
+    """Ends a pass on all ranks with the first that runs out. It costs one small agreement for each batch."""
 
     def __init__(self, inner: BatchIterator, loader: PreparedLoader, ranks: Ranks, at_start: bool) -> None:
         super().__init__(inner)

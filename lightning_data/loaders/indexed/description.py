@@ -1,0 +1,96 @@
+"""What is known of a loader over indexable data without reading it. `IndexedLoader` adds the reading."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_data.loaders.indexed.index_passes import IndexPasses
+from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
+from lightning_data.loaders.indexed.orders import is_torchs
+from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.position import Position
+from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.samplers.base import SeededSampler
+from lightning_data.objects.parts import generators_in, length_of, overrides_iter
+from lightning_data.order.layout import Layout, Tail
+from lightning_data.workers.bad_samples.mending import Refill
+from lightning_data.workers.config import LoaderPass
+from lightning_data.workers.processes.renewal import only_seeds
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IndexedDescription(PreparedLoader):
+    copy: IndexedCopy
+    mixer: SeededSampler[Any] | None = None  # the sampler of ours that draws its indices from several sources
+
+    @property
+    def passes(self) -> IndexPasses:
+        return self.copy.passes
+
+    @property
+    def order(self) -> RankOrder:
+        return self.copy.passes.order
+
+    @property
+    def source(self) -> Any:
+        return self.order.source.sampler
+
+    def length(self) -> int | None:
+        """Returns the steps of its order. The loader's own length also counts an opening step."""
+        own = super().length()
+        return 1 if own == 2 and self.passes.shows_opening else own
+
+    def indexed_length(self) -> int | None:
+        return length_of(self.dataset)
+
+    @property
+    def predictable(self) -> bool:
+        if overrides_iter(self.loader) or (self.keeps_own_state and self.context.stage == "train"):
+            return False
+        if self.outer is self.loader:
+            return True
+        return not isinstance(self.outer, DataLoader) and length_of(self.outer) in (None, length_of(self.loader))
+
+    @property
+    def dealt(self) -> bool:
+        return self.order.dealt
+
+    @property
+    def same_on_all_ranks(self) -> bool:
+        return self.order.ignored
+
+    @property
+    def pads_avoidably(self) -> bool:
+        """A `DistributedSampler` with its own ``__iter__`` does more than split, so leaving it out is no cure."""
+        return self.order.distributed_sampler is None or is_torchs(self.order.distributed_sampler)
+
+    @property
+    def leaves_out(self) -> bool:
+        """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
+        return (ledger := self.copy.config.ledger) is not None and ledger.refill is Refill.NEVER
+
+    def has_opening(self) -> bool:
+        return self.predictable and self.order.has_opening(self.passes.seeds, self.passes.tail)
+
+    def step_layout(self) -> tuple[int | None, Layout] | None:
+        known = self.dealt and self.predictable and not (self.cycle_to or self.leaves_out)
+        return (self.passes.entries(), self.order.layout) if known else None
+
+    def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
+        """Returns what makes the next epoch's pass, if workers may load that early.
+
+        A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
+        """
+        if self.listeners.parts or position.cycle or not self.copy.config.static:
+            return None
+        if not self.order.is_known_ahead(position.seeds):
+            return None
+        if self.loader.persistent_workers and self._workers_carry_draws():
+            return None
+        return lambda: self.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
+
+    def _workers_carry_draws(self) -> bool:
+        unseeded = self.context.stage != "train" and generators_in((self.dataset, self.loader.collate_fn))
+        return bool(unseeded) or not only_seeds(self.loader.worker_init_fn)
