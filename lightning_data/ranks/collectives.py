@@ -28,17 +28,17 @@ _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
 Listener = Callable[[int | None], None]  # gets a digest that all ranks must share, or None if only some take part
 
-_listeners: list[tuple[int, object, Listener]] = []  # thread, the group to ignore, and whom to tell
+_listeners: list[tuple[int, Listener]] = []  # each with the thread that it listens to
 _library: list[torch.library.Library] = []
 
 
 @contextmanager
-def watching_collectives(listener: Listener, ignored: object) -> Iterator[None]:
+def watching_collectives(listener: Listener) -> Iterator[None]:
     if not _library:
         _library.append(torch.library.Library("c10d", "IMPL"))
         for name in (*_COLLECTIVES, *_POINT_TO_POINT):
             _library[0].impl(name, partial(_kernel, name), "BackendSelect", with_keyset=True)
-    entry = threading.get_ident(), ignored, listener
+    entry = threading.get_ident(), listener
     _listeners.append(entry)
     try:
         yield
@@ -49,9 +49,9 @@ def watching_collectives(listener: Listener, ignored: object) -> Iterator[None]:
 
 
 def _kernel(name: str, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-    for thread, ignored, listener in _listeners[-1:]:
+    for thread, listener in _listeners[-1:]:
         group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
-        if thread == threading.get_ident() and group is not ignored:
+        if thread == threading.get_ident():
             listener(_digest(name, args) if name in _COLLECTIVES and group.size() == dist.get_world_size() else None)
     return getattr(torch.ops.c10d, name).default.redispatch(
         keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs

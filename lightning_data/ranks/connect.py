@@ -1,13 +1,16 @@
-"""Finds a Lightning or Fabric strategy's ranks."""
+"""Connects the ranks of a process group, or of a Lightning or Fabric strategy."""
 
 import secrets
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from lightning_data.order.keys import derive_seed
+from lightning_data.ranks.alarm import poll
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.distributed import DistributedRanks, is_initialized
+from lightning_data.ranks.distributed import DistributedRanks, default_store, is_initialized
 from lightning_data.ranks.through_strategy import StrategyRanks
 
 
@@ -16,15 +19,56 @@ def timeout_of(strategy: Any) -> timedelta | None:
 
 
 def connect(strategy: Any) -> Ranks:
-    """A collective."""
+    """Returns the ranks that a strategy has started. A collective."""
     size = getattr(strategy, "world_size", 1)
     if size == 1:
         return Ranks()
-    if is_initialized() and torch.distributed.get_world_size() == size:
+    if is_initialized() and dist.get_world_size() == size:
         return DistributedRanks(strategy.broadcast(secrets.token_hex(8)), timeout_of(strategy))
     if strategy.all_gather(torch.zeros(1, dtype=torch.int32)).numel() < size:
         return Ranks()  # the other ranks were never started, as in a test of a strategy
     return StrategyRanks(strategy.global_rank, size, strategy.all_gather)
+
+
+def connect_group(process_group: "dist.ProcessGroup | None") -> Ranks:
+    """Returns the ranks of a process group, by default of the world if there is one. A collective of its members."""
+    if process_group is None and not is_initialized():
+        return Ranks()
+    if dist.get_rank(process_group) < 0:
+        raise ValueError(
+            f"Rank {dist.get_rank()} is not a member of the `process_group` that it passed."
+            " On each rank, pass the group that this rank belongs to."
+        )
+    if dist.get_world_size(process_group) == 1:
+        return Ranks()
+    members = dist.get_process_group_ranks(process_group or dist.group.WORLD)
+    return DistributedRanks(_agree_on_name(members), group=process_group)
+
+
+def _agree_on_name(members: list[int]) -> str:
+    """Returns a random name that the first member hands to the others through the store.
+
+    Each asks under a random key, so nothing that an earlier call or a restarted job left there passes for the answer.
+    """
+    store = dist.PrefixStore(f"lightning_data/naming/{derive_seed(*members)}", default_store())
+    token, patience = secrets.token_hex(8), dist.default_pg_timeout.total_seconds()
+
+    def answer_all() -> bool:
+        for member in members[1:]:
+            if store.check([f"question/{member}"]):
+                store.set(store.get(f"question/{member}").decode(), token)
+        return store.add(f"{token}/known", 0) == len(members) - 1
+
+    if dist.get_rank() == members[0]:
+        if poll(answer_all, patience):
+            return token
+    else:
+        store.set(f"question/{dist.get_rank()}", token)
+        if poll(lambda: store.check([token]), patience):
+            name = store.get(token).decode()
+            store.add(f"{name}/known", 1)
+            return name
+    raise TimeoutError(f"Not all of the ranks {members} came to prepare their loaders within {patience:.0f} s.")
 
 
 def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:

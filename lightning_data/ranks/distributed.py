@@ -1,23 +1,24 @@
 """Agreement through ``torch.distributed``.
 
-We use a gloo group of our own: it cannot pair with a user's collective, and it costs no GPU synchronisation.
-Whatever must not hang goes through the store instead.
+Collectives go through a gloo group of our own, which costs no GPU synchronisation. Whatever must not hang goes through
+the store instead.
 """
 
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 
 from lightning_data.ranks.alarm import Alarm, poll
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.collectives import Listener, watching_collectives
+from lightning_data.ranks.gloo import GlooGroup
 from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
-from lightning_data.ranks.network import new_gloo_group
+from lightning_data.ranks.network import reachable_interface
 from lightning_data.ranks.store_exchange import StoreExchange
 
 T = TypeVar("T")
@@ -34,36 +35,27 @@ def default_store() -> "dist.Store":
 class DistributedRanks(Ranks):
     _local: LocalAllReduce | None = None
 
-    def __init__(self, name: str, timeout: timedelta | None = None) -> None:
-        """``name`` is the same on all ranks, and new to the store."""
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        seconds = (timeout or dist.default_pg_timeout).total_seconds()
+    def __init__(self, name: str, timeout: timedelta | None = None, group: "dist.ProcessGroup | None" = None) -> None:
+        """Connects the members of ``group``. ``name`` is the same on all of them, and new to the store."""
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        timeout = timeout or dist.default_pg_timeout
+        self._pid = os.getpid()
         self._store = dist.PrefixStore(f"lightning_data/{name}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
-        self.exchange = StoreExchange(self._store, self.rank, self.size, seconds, self._alarm)
-        self._group: Any = new_gloo_group(self.exchange, timeout)
+        self.exchange = StoreExchange(self._store, self.rank, self.size, timeout.total_seconds(), self._alarm)
+        with reachable_interface(self.exchange):
+            self._gloo = GlooGroup(dist.PrefixStore("gloo", self._store), self.rank, self.size, timeout)
         self._waits = 0
-        self._local = connect_locally(self, seconds)
+        self._local = connect_locally(self, timeout.total_seconds())
 
     def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        with torch.inference_mode(False):  # gloo writes into its tensors from another thread
-            dist.all_gather_object(values, value, self._group)
-        return values
+        return self._gloo.gather(value)
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        box = [value]
-        with torch.inference_mode(False):
-            dist.broadcast_object_list(box, source, self._group)
-        return box[0]
+        return self._gloo.broadcast(value, source)
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        if self._local is not None:
-            return self._local.all_reduce_max(values)
-        with torch.inference_mode(False):
-            tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
-        return tensor.tolist()
+        return (self._local or self._gloo).all_reduce_max(values)
 
     def wait(self) -> None:
         self._waits += 1
@@ -102,7 +94,7 @@ class DistributedRanks(Ranks):
 
     @contextmanager
     def watching_collectives(self, listener: Listener) -> Iterator[bool]:
-        with watching_collectives(listener, ignored=self._group):
+        with watching_collectives(listener):
             yield True
 
     @contextmanager
@@ -119,15 +111,6 @@ class DistributedRanks(Ranks):
         self._alarm.doing = doing
 
     def close(self) -> None:
-        if self._local is not None:
+        if self._local is not None and os.getpid() == self._pid:
             self._local.close()
-        group, self._group = self._group, None
-        if group is None:
-            return
-        # The backend must go last, as only its destructor releases the GIL on torch 2.4. It joins threads that need
-        # the GIL to free the last collective's tensors.
-        backend = group._get_backend(torch.device("cpu"))
-        if is_initialized() and group in dist.distributed_c10d._world.pg_map:
-            dist.destroy_process_group(group)
-        del group
-        del backend
+        self._gloo.close()

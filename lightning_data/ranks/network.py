@@ -1,4 +1,4 @@
-"""Makes our gloo group on an interface that the other hosts can reach.
+"""Finds a network interface for our gloo group that the other hosts can reach.
 
 Left alone, gloo binds to the address of the host's name, which on many clusters is loopback, and then waits for its
 time-out. NCCL finds its own way, so jobs on GPUs never show that.
@@ -6,13 +6,11 @@ time-out. NCCL finds its own way, so jobs on GPUs never show that.
 
 import os
 import socket
-from contextlib import ExitStack, suppress
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
-from typing import Any
 
 import psutil
-import torch.distributed as dist
 
 from lightning_data.objects.notes import add_note
 from lightning_data.ranks.store_exchange import StoreExchange
@@ -25,14 +23,15 @@ _CURE = (
 )
 
 
-def new_gloo_group(exchange: StoreExchange, timeout: timedelta | None) -> Any:
-    """A collective. The user's choice of interface stands."""
+@contextmanager
+def reachable_interface(exchange: StoreExchange) -> Iterator[None]:
+    """Makes gloo use a reachable interface within the block, unless the user has chosen one. A collective."""
     given, routed = os.environ.get(_VARIABLE), _routed_interface(exchange)
     _check_connections(exchange, given.split(",")[0] if given else routed)
     try:
         if routed and not given:
             os.environ[_VARIABLE] = routed
-        return dist.new_group(backend="gloo", timeout=timeout)
+        yield
     except RuntimeError as error:
         add_note(error, f"While connecting the ranks. {_CURE}")
         raise
