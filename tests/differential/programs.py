@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field, replace
 
+from tests.differential.arguments import draw_flags
+
 SHUFFLES = ("shuffle", "generator", "weighted")
 STREAMS = ("stream", "sized stream")
 FIXED = ("sequential", "sequential", "sampler", "batch sampler", *STREAMS)
@@ -17,6 +19,10 @@ class Loader:
     persistent: bool = False
     set_epoch: bool = False  # whether its dataset has that method
 
+    @property
+    def sized(self):
+        return self.kind != "stream"
+
 
 @dataclass
 class Program:
@@ -27,19 +33,35 @@ class Program:
     source: str
     train: list[Loader]
     val: list[Loader]
+    held_out: list[Loader] = field(default_factory=list)  # for `test` and `predict`
     train_as: str = "one"  # or "list", "dict", or a CombinedLoader's mode
     val_as: str = "one"
     flags: dict = field(default_factory=dict)
+    calls: list[str] = field(default_factory=list)  # the Trainer's methods that run after `fit`
     callbacks: list[str] = field(default_factory=list)
     scheduler: str | None = None
     logs: list[dict] = field(default_factory=list)
     habits: list[str] = field(default_factory=list)
     compute_every: int = 0  # validation steps between calls of `metric.compute()`, or 0 for no such call
 
+    @property
+    def splits(self):
+        """Whether each rank reads a share of the data, and not all of it."""
+        return self.flags.get("use_distributed_sampler", True)
+
+    @property
+    def stops_early(self):
+        """Whether the run may end before `max_epochs`."""
+        return self.flags.get("max_steps", -1) >= 0 or self.flags.get("max_time") or "stop early" in self.callbacks
+
+    def reshuffles(self, loader):
+        """Whether this training loader may be cycled with a sampler that stock would not shuffle again."""
+        return "sampler" in loader.kind and self.train_as in ("list", "dict", "max_size_cycle")
+
     def __str__(self):
         lines = []
         for name, value in vars(self).items():
-            rows = value if name in ("train", "val", "logs", "habits") else [value]
+            rows = value if name in ("train", "val", "held_out", "logs", "habits") else [value]
             lines += [f"{'' if n else name:15}{row}" for n, row in enumerate(rows)]
         return "\n".join(lines)
 
@@ -63,6 +85,7 @@ def draw(seed, comparison):
     p = Program(seed, comparison, ranks, batch, dice.pick("passed", "hooks", "datamodule"), [], [])
     p.train = [draw_loader(dice, p, training=True) for _ in range(dice.pick(1, 1, 2))]
     p.val = [draw_loader(dice, p, training=False) for _ in range(dice.pick(0, 1, 1, 1, 2))]
+    p.held_out = [draw_loader(dice, p, training=False) for _ in range(dice.pick(1, 1, 2))]
     if len(p.train) > 1:
         p.train_as = dice.pick("list", "dict", "min_size", "max_size_cycle", "max_size")
     if len(p.val) > 1:
@@ -71,6 +94,7 @@ def draw(seed, comparison):
         if ranks > 1 and p.val_as == "max_size" and any(loader.kind in STREAMS for loader in p.val):
             p.val_as = "sequential"  # and this too
     p.flags = draw_flags(dice, p)
+    p.calls = draw_calls(dice, p)
     p.callbacks = draw_callbacks(dice, p)
     p.scheduler = dice.pick(None, "step", "epoch", "plateau" if p.val else None)
     for reduce_fx in dice.sample(["mean", "sum", "max"], dice.randint(0, 3)):
@@ -98,38 +122,26 @@ def draw_loader(dice, p, training):
 
 
 def sized(loaders):
-    return all(loader.kind != "stream" for loader in loaders)
+    return all(loader.sized for loader in loaders)
 
 
-def draw_flags(dice, p):
-    options = {
-        "accumulate_grad_batches": [2, 3],
-        "val_check_interval": [1, 2] + [0.5] * sized(p.train),
-        "check_val_every_n_epoch": [2],
-        "limit_train_batches": [3, 4] + [0.75] * sized(p.train),
-        # Ranks even out a validation's last steps, so only its first holds the same samples as on one device.
-        "limit_val_batches": [0, 1] if p.comparison == "ranks" else [0, 1, 2] + [0.5] * sized(p.val),
-        "max_steps": [4, 7, 10],
-        "num_sanity_val_steps": [1, 2],
-        "reload_dataloaders_every_n_epochs": [1, 2],
-    }
-    flags = {name: dice.choice(values) for name, values in options.items() if dice.chance(0.3)}
-    if flags.get("val_check_interval") == 2 and dice.chance(0.5):
-        flags.update(val_check_interval=5, check_val_every_n_epoch=None)  # counts batches across epochs
-    return {"max_epochs": dice.pick(2, 3, 3), "log_every_n_steps": dice.pick(1, 2, 3), **flags}
+def draw_calls(dice, p):
+    """A limit of `test` or `predict` always comes with its call."""
+    calls = dice.some(0.5 if p.flags.get("fast_dev_run") else 0.1, {"validate": p.val, "test": True, "predict": True})
+    return calls + [call for call in ("test", "predict") if f"limit_{call}_batches" in p.flags and call not in calls]
 
 
 def draw_callbacks(dice, p):
     allowed = {
         "stop early": bool(p.val),
-        "average weights": sized(p.train),
+        "average weights": sized(p.train) and p.flags["max_epochs"] not in (-1, None),  # it counts from the last epoch
         "schedule accumulation": "accumulate_grad_batches" not in p.flags,
-        "monitor lr": True,
+        "monitor lr": "logger" not in p.flags,
     }
     saves = {"save steps": True, "save epochs": True, "save validations": bool(p.val)}
     if p.comparison == "resume":
         return dice.some(0.2, allowed) + [name for name, valid in saves.items() if valid]
-    return dice.some(0.2, allowed | saves)
+    return dice.some(0.2, allowed if p.flags.get("barebones") else allowed | saves)
 
 
 def draw_habits(dice, p):

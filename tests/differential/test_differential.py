@@ -17,6 +17,8 @@ from tests.differential.running import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+BATCHES = ("train", "val", "test", "predict")
+
 
 def seeds(quick):
     first, _, end = os.environ.get("DIFFERENTIAL_SEEDS", f"0:{quick}").partition(":")
@@ -58,8 +60,15 @@ def saving_later(events):
     return events
 
 
+def pass_length(loader, program):
+    drops = loader.drop_last and loader.kind != "batch sampler"
+    return loader.size // program.batch if drops else math.ceil(loader.size / program.batch)
+
+
 def without_orders(events, program):
     """Hides a shuffle's indices, but says whether an epoch's first ones are distinct and which epoch they repeat."""
+    if program.flags.get("overfit_batches"):  # which turns shuffling off
+        return events
     hidden, fits, heads = [], 0, defaultdict(list)
     for event in events:
         fits += event["event"] == "weights"
@@ -68,6 +77,8 @@ def without_orders(events, program):
             for n, loader in enumerate(program.train):
                 if loader.kind in SHUFFLES:
                     heads[n, fits, event["epoch"]] += [sample % 100 for sample in event["parts"][n]]
+                    event["parts"][n] = [sample // 100 for sample in event["parts"][n]]
+                elif program.reshuffles(loader) and event["batch"] >= pass_length(loader, program):
                     event["parts"][n] = [sample // 100 for sample in event["parts"][n]]
         hidden.append(event)
     first_seen = {}
@@ -107,7 +118,22 @@ def gathered(events, kind, *keys):
 def test_several_ranks_match_one(seed):
     program = drawn(seed, "ranks")
     one, several = trace(program, "one"), trace(program, "several", program.ranks)
+    if program.splits:
+        assert_shared_out(program, one, several)
+    else:
+        assert_each_rank_reads_all(program, one, several)
 
+
+def assert_each_rank_reads_all(program, one, several):
+    def batches(events, rank):
+        own = [{**event, "rank": 0, "inference": None} for event in only(events, *BATCHES) if event["rank"] == rank]
+        return without_orders(own, program)  # Lightning turns inference mode off on gloo
+
+    for rank in range(program.ranks):
+        assert_same(f"The batches of rank {rank}", one=batches(one, 0), several=batches(several, rank))
+
+
+def assert_shared_out(program, one, several):
     wanted, got = (gathered(events, "train", "epoch", "step", "batch") for events in (one, several))
     assert list(got) == list(wanted)
     for where, samples in wanted.items():
@@ -119,10 +145,11 @@ def test_several_ranks_match_one(seed):
         )
     padded = got != wanted
 
-    wanted, got = (gathered(events, "val", "epoch", "step", "loader") for events in (one, several))
-    if program.compute_every:  # a rank without a sample replays one
-        wanted, got = ({where: set(samples) for where, samples in each.items()} for each in (wanted, got))
-    assert got == wanted
+    for stage in ("val", "test", "predict"):
+        wanted, got = (gathered(events, stage, "call", "epoch", "step", "loader") for events in (one, several))
+        if stage == "val" and program.compute_every:  # a rank without a sample replays one
+            wanted, got = ({where: set(samples) for where, samples in each.items()} for each in (wanted, got))
+        assert got == wanted, stage
 
     def results(events):
         values = [event for event in events if is_epoch_value(event) and "local" not in event["name"]]
@@ -135,9 +162,8 @@ def test_several_ranks_match_one(seed):
 def draw_save(program, events):
     """The position of a save from which the run should go on as it did."""
     last = max(n for n, event in enumerate(events) if event["event"] == "train")
-    stops = "max_steps" in program.flags or "stop early" in program.callbacks
     by_saver = defaultdict(list)
-    for n, event in enumerate(events[:last] if stops else events):
+    for n, event in enumerate(events[:last] if program.stops_early else events):
         # Lightning does not restore the learning rate of weight averaging, which begins in epoch 1.
         if event["event"] == "save" and not ("average weights" in program.callbacks and event["epoch"]):
             by_saver[event["file"].split("-")[0]].append(n)
@@ -163,7 +189,7 @@ def test_a_resumed_run_matches_the_unbroken_one(seed):
     def comparable(event):
         if is_epoch_value(event) and event["name"].startswith("train") and event["epoch"] == save["epoch"]:
             return not skips_end and "list" not in event["name"]  # lists cover only the batches since the resume
-        return is_epoch_value(event) or event["event"] in ("train", "val", "weights")
+        return is_epoch_value(event) or event["event"] in (*BATCHES, "weights")
 
     for rank in range(program.ranks):
         wanted, got = ([event for event in events if event["rank"] == rank] for events in (whole, resumed))
