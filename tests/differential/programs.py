@@ -93,6 +93,8 @@ def draw(seed, comparison):
         p.val_as = dice.pick("list", "dict", "sequential", "max_size", *padded)
         if ranks > 1 and p.val_as == "max_size" and any(loader.kind in STREAMS for loader in p.val):
             p.val_as = "sequential"  # and this too
+        if p.comparison == "stock" and p.val_as == "max_size_cycle" and any("sampler" in each.kind for each in p.val):
+            p.val_as = "min_size"  # stock does not reshuffle a cycled sampler, as docs/migration.md says
     p.flags = draw_flags(dice, p)
     p.calls = draw_calls(dice, p)
     p.callbacks = draw_callbacks(dice, p)

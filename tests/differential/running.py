@@ -125,6 +125,8 @@ def run_program(program, tag, ranks, kind, ckpt_path):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = (ModelWithLoaders if program.source == "hooks" else Model)(program, data, record)
+    if program.comparison == "resume" and program.flags.get("precision") in (64, "64-true"):
+        model.double()  # Lightning loads a checkpoint before it converts the model, which would round the weights
     with clock_of_steps(run):
         run.fit(model, **data.arguments_of("fit"), ckpt_path=ckpt_path)
     for call in program.calls:
