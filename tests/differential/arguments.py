@@ -1,5 +1,6 @@
 """Draws the Trainer's arguments for a program, in each form that Lightning takes."""
 
+import math
 import random
 from datetime import timedelta
 
@@ -67,6 +68,7 @@ NOT_ABOUT_DATA = {
 
 
 def build(value):
+    """Turns a drawn value into what the Trainer takes."""
     return pl.profilers.SimpleProfiler() if value == NEW_PROFILER else value
 
 
@@ -102,21 +104,25 @@ def fits(p, flags, name, value):
     return stock_accepts(p, flags, name, value) and answers(p, flags, name, value)
 
 
-def limited_loaders(p, name):
-    """The loaders whose batches this argument counts."""
+def limited_training(p, name):
+    """The training loaders whose batches this argument counts."""
+    return p.train if name in ("limit_train_batches", "val_check_interval", "overfit_batches", "fast_dev_run") else []
+
+
+def limited_evaluation(p, name):
+    """The other loaders whose batches this argument counts."""
     return {
-        "limit_train_batches": p.train,
-        "val_check_interval": p.train,
         "limit_val_batches": p.val,
         "limit_test_batches": p.held_out,
         "limit_predict_batches": p.held_out,
-        "overfit_batches": p.train + p.val,
-        "fast_dev_run": p.train + p.val + p.held_out,
+        "overfit_batches": p.val,
+        "fast_dev_run": p.val + p.held_out,
     }.get(name, [])
 
 
 def stock_accepts(p, flags, name, value):
-    if is_fraction(value) and not all(loader.sized for loader in limited_loaders(p, name)):
+    limited = limited_training(p, name) + limited_evaluation(p, name)
+    if is_fraction(value) and not all(loader.sized for loader in limited):
         return False
     if flags.get("barebones") and name in ("fast_dev_run", "num_sanity_val_steps", "enable_progress_bar", "profiler"):
         return not value
@@ -141,12 +147,11 @@ def same_as_stock(p, flags, name, value):
 
 def same_on_ranks(p, flags, name, value):
     # Ranks even out an evaluation's last two steps, so only the earlier ones hold the same samples as on one device.
-    for loader in limited_loaders(p, name):
-        if loader in p.val + p.held_out and name not in ("limit_train_batches", "val_check_interval"):
-            steps = -(-loader.size // p.batch)
-            taken = int(value * steps) if isinstance(value, float) else value or 0
-            if steps - 2 < taken < steps:
-                return False
+    for loader in limited_evaluation(p, name):
+        steps = math.ceil(loader.size / p.batch)
+        taken = int(value * steps) if isinstance(value, float) else value
+        if taken == steps - 1:
+            return False
     return True
 
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from tests.differential.arguments import draw_flags
+from tests.differential.arguments import HALF, draw_flags
 
 SHUFFLES = ("shuffle", "generator", "weighted")
 STREAMS = ("stream", "sized stream")
@@ -104,7 +104,7 @@ def draw(seed, comparison):
         p.logs.append({"reduce_fx": reduce_fx, "on_step": on_step, "on_epoch": on_epoch, "sync_dist": dice.chance(0.6)})
     p.habits = draw_habits(dice, p)
     pads = ranks > 1 and p.val_as == "max_size"  # if its step communicates
-    if p.val and not pads:  # the last step is the one that some ranks may lack
+    if p.val and not pads and can_average(p):  # the last step is the one that some ranks may lack
         p.compute_every = dice.pick(0, 0, 3, -(-p.val[0].size // batch))
     return p
 
@@ -125,6 +125,11 @@ def draw_loader(dice, p, training):
 
 def sized(loaders):
     return all(loader.sized for loader in loaders)
+
+
+def can_average(p):
+    """In half precision a `MeanMetric` rounds by rank, and on stock too rounds otherwise in a run's first step."""
+    return p.comparison == "stock" or p.flags.get("precision") not in HALF
 
 
 def draw_calls(dice, p):
@@ -168,7 +173,7 @@ def draw_habits(dice, p):
         # Stock makes an extra iterator for a reload, which draws from the generator in those epochs alone.
         "reseeds when an epoch ends": "generator" in kinds and reloads != 2,
         "swaps a member": swappable and p.comparison != "ranks",  # stock does not split the new one
-        "tensor metric": True,
+        "tensor metric": can_average(p),
         "list metric": True,
     }
     habits = dice.some(0.2, common) + dice.some(0.4, frequent)
