@@ -21,7 +21,7 @@ BufferRef = tuple[str, dict[str, Any], str]  # the full name, and where the modu
 
 
 def find_buffers(module: torch.nn.Module) -> list[BufferRef]:
-    """Those that a checkpoint holds. torch has no public way to tell them, or to see one that is assigned anew."""
+    """Returns the buffers that a checkpoint holds. torch has no public way to tell them, or to see one replaced."""
     return [
         (f"{prefix}.{name}".lstrip("."), part._buffers, name)
         for prefix, part in module.named_modules()
@@ -31,7 +31,7 @@ def find_buffers(module: torch.nn.Module) -> list[BufferRef]:
 
 
 class KeptBuffers:
-    """Made for every step, so it takes one copy for each type and device rather than one for each buffer."""
+    """A copy of the small buffers. It is made for every step, so all of one dtype and device are copied at once."""
 
     def __init__(self, places: list[BufferRef]) -> None:
         groups: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -47,16 +47,16 @@ class KeptBuffers:
         now = _small(self._places)
         for names, sizes, copy in self._copies:
             for name, earlier in zip(names, copy.split(sizes), strict=True):
-                if name in now and _fits(now[name], earlier):
+                if name in now and now[name].dtype == earlier.dtype and now[name].numel() == earlier.numel() > 0:
                     yield name, now[name], earlier
 
     def changed(self) -> dict[str, str]:
-        """The earlier bytes of those that have changed since, as text."""
+        """Returns, as text, the earlier bytes of the buffers that have changed since the copy."""
         pairs = ((name, tensor_bytes(now), tensor_bytes(earlier)) for name, now, earlier in self._pairs())
         return {name: to_text(earlier) for name, now, earlier in pairs if now != earlier}
 
     def differences(self) -> dict[str, torch.Tensor | bool]:
-        """Whether each has changed, without waiting for a GPU."""
+        """Returns whether each buffer has changed, without waiting for a GPU."""
         return {
             name: not torch.equal(now.reshape(-1), earlier) if earlier.is_cpu else now.reshape(-1).ne(earlier).any()
             for name, now, earlier in self._pairs()
@@ -65,7 +65,7 @@ class KeptBuffers:
 
 
 class BufferWatch:
-    """Chooses what is copied for each step. Of many buffers, it is those that an epoch's first step has changed."""
+    """Chooses the buffers to copy for each step. Of very many, it copies those that an epoch's first step changed."""
 
     def __init__(self) -> None:
         self._all: list[BufferRef] = []
@@ -99,7 +99,7 @@ class BufferWatch:
         return KeptBuffers(self._copied) if self._copied else None
 
     def changed(self, kept: KeptBuffers | None) -> dict[str, str]:
-        """For a checkpoint from which batches will run again."""
+        """Returns the buffers to store in a checkpoint whose batches will run again, and warns of any not copied."""
         copied = {place[0] for place in self._copied}
         later = self._first[1].differences() if self._first is not None and self._first[1] is not kept else {}
         if missed := {name: True for name, differs in later.items() if name not in copied and differs}:
@@ -115,7 +115,7 @@ class BufferWatch:
 
 
 def restore_buffers(module: torch.nn.Module, stored: dict[str, str]) -> None:
-    """Leaves alone a buffer that is no longer of the stored size, as after a load that was not strict."""
+    """Writes stored bytes into the buffers. It skips one of another size, as after a load that was not strict."""
     for name, buffer in _small(find_buffers(module)).items():
         if name in stored and (data := tensor_from_text(stored[name])).numel() == buffer.nbytes:
             buffer.copy_(data.view(buffer.dtype).view(buffer.shape))
@@ -130,7 +130,3 @@ def _is_small(buffer: Any) -> bool:
         return False
     special = buffer.requires_grad or buffer.is_quantized or buffer.is_nested or buffer.is_meta
     return not special and (buffer.is_cpu or buffer.is_cuda or buffer.is_mps)  # on XLA a copy would join the graph
-
-
-def _fits(buffer: torch.Tensor, earlier: torch.Tensor) -> bool:
-    return buffer.dtype == earlier.dtype and buffer.numel() == earlier.numel() > 0

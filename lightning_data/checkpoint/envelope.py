@@ -1,4 +1,4 @@
-"""The envelope of what we store: a format version and a checksum around plain data. See `docs/checkpoint-format.md`."""
+"""Wraps stored data in a format version and a checksum, and checks them. See `docs/checkpoint-format.md`."""
 
 import json
 import zlib

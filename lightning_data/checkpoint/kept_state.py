@@ -1,4 +1,4 @@
-"""``on_train_epoch_start`` runs again on a resume inside its epoch. The checkpoint holds some of its effects."""
+"""Undoes what ``on_train_epoch_start`` does to checkpointed state when a resume inside the epoch runs it again."""
 
 import copy
 import sys
@@ -16,7 +16,7 @@ from lightning_data.objects.fingerprint import fingerprint
 def checkpointed_state_kept(
     module: torch.nn.Module, optimizers: Any, schedulers: Any, callbacks: Sequence[Any], tensors: bool
 ) -> Iterator[None]:
-    """``optimizers`` and ``schedulers`` give the current lists, as the hook may make new ones."""
+    """Restores state after the block. ``optimizers`` and ``schedulers`` are functions, as it may make new ones."""
     copies = _copies(_tensors(module)) if tensors else {}
     kept = [_KeptOptimizer(optimizer, with_state=tensors) for optimizer in optimizers()]
     scheduler_states, callback_states = list(map(_kept, schedulers())), list(map(_kept, callbacks))
@@ -59,7 +59,7 @@ def _tensors(module: Any) -> dict[str, Any]:
 
 
 def _local(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """Of a DTensor, this rank's shard, so that nothing is gathered."""
+    """Returns the plain tensors, with this rank's shard for a DTensor, so that nothing is gathered."""
     parts = {name: each.detach().to_local() if _is_sharded(each) else each for name, each in tensors.items()}
     return {name: part.detach() for name, part in parts.items() if _is_plain(part)}
 
@@ -75,7 +75,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _copies(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """On the CPU, where the checkpoint that they came from has just been."""
+    """Copies the tensors to the CPU, which has just had room for the checkpoint that they came from."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in _local(tensors).items()}
 
 

@@ -20,7 +20,7 @@ class MetricCopy(NamedTuple):
     counts: dict[str, int]
 
     def encode(self) -> dict[str, Any] | None:
-        """None if it is too large, or holds more than tensors."""
+        """Returns the copy as plain data, or None if it is too large or holds more than tensors."""
         held = {key: [each] if torch.is_tensor(each) else each[0][: each[1]] for key, each in self.states.items()}
         tensors = [tensor for each in held.values() for tensor in each]
         plain = all(type(tensor) is torch.Tensor and tensor.layout is torch.strided for tensor in tensors)
@@ -32,7 +32,7 @@ class MetricCopy(NamedTuple):
 
 
 def _counts(metric: Metric) -> dict[str, int]:
-    """How often it was updated: torchmetrics and its wrappers keep that in private integers, outside the state."""
+    """Returns a metric's private integers, in which torchmetrics and its wrappers count updates outside the state."""
     return {name: value for name, value in vars(metric).items() if type(value) is int and name[0] == "_"}
 
 
@@ -45,7 +45,7 @@ class TrainingMetrics:
 
     def __init__(self) -> None:
         self._metrics: Mapping[str, Metric] = {}
-        self._others: dict[str, tuple[Metric, int]] = {}  # and their counts when training last went on
+        self._others: dict[str, tuple[Metric, int]] = {}  # the rest, with their counts when training last went on
         self._trained: set[str] = set()
 
     def watch(self, metrics: Mapping[str, Metric]) -> None:
@@ -59,7 +59,7 @@ class TrainingMetrics:
             del self._others[name]
 
     def take(self, look: bool = True) -> dict[str, MetricCopy]:
-        """Without a ``look`` for newly updated ones, as after a validation."""
+        """Copies the metrics that training has updated. With ``look``, it first checks for newly updated ones."""
         if not self._metrics:
             return {}
         if look and (new := [name for name, (each, count) in self._others.items() if _updates(each) != count]):
@@ -97,7 +97,7 @@ def _decoded(state: Any) -> Any:
 
 
 def _restore(metric: Metric, own: list[Any], everyones: list[Any]) -> bool:
-    """Leaves alone a metric that has become another since. A state may have grown from a scalar in an update."""
+    """Merges stored states into a metric, unless its kind has changed. Returns False if they cannot be merged."""
     now: dict[str, Any] = metric.metric_state
     if not everyones or now.keys() != everyones[0]["states"].keys():
         return True
@@ -112,7 +112,7 @@ def _restore(metric: Metric, own: list[Any], everyones: list[Any]) -> bool:
             return True
         if isinstance(default, list):
             merged[key] = [tensor.to(metric.device) for part in parts for tensor in part]
-        elif default.shape not in ((), (0,), (1,), parts[0].shape):
+        elif default.shape not in ((), (0,), (1,), parts[0].shape):  # an update may grow a scalar
             return True
         elif len(parts) == 1 or reduce is dim_zero_cat:
             merged[key] = (parts[0] if len(parts) == 1 else dim_zero_cat(parts)).to(metric.device)

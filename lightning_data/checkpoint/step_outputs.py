@@ -14,5 +14,5 @@ def _is_empty(value: Any) -> bool:
 
 
 def empty_attributes(owners: Mapping[str, object]) -> set[str]:
-    """Such as ``Model.outputs``."""
+    """Returns the names of the owners' attributes that are empty or zero, such as ``Model.outputs``."""
     return {f"{kind}.{name}" for kind, owner in owners.items() for name, value in members(owner) if _is_empty(value)}

@@ -91,7 +91,7 @@ class Tracker:
         return {stage: encode_all(group.generators()) for stage, group in self._loop.groups().items()}
 
     def filled_outputs(self) -> list[str]:
-        """What was empty when the epoch began, and is not now."""
+        """Returns the names of the attributes that were empty when the epoch began, and are not now."""
         return sorted(self._empty - empty_attributes(self._loop.epoch_end_owners()))
 
     # Events, in the order in which they come.
@@ -119,12 +119,12 @@ class Tracker:
         self._open_window(self._loop.counters())
 
     def step_starting(self, opens_window: bool) -> RandomState | None:
-        """Returns the random state, if it has just been taken."""
+        """Notes that a step begins. Returns the random state if it was taken for a new accumulation window."""
         self._validation, self._step = None, self._loop.counters()
         return self._open_window(self._step).random if opens_window and not self._holds_gradients() else None
 
     def step_resumed(self) -> None:
-        """Its batch ran before the checkpoint."""
+        """Notes that the run resumes inside a step whose batch ran before the checkpoint."""
         now = self._loop.counters()
         self._step = now._replace(batch=now.batch - 1)
 
@@ -152,7 +152,7 @@ class Tracker:
             self._step = None
 
     def stopped(self) -> None:
-        """By a limit or an exception, inside an epoch that Lightning will count as done."""
+        """Fixes the resume point when a limit or an exception ends an epoch, which Lightning will count as done."""
         point = self.now()
         self._fixed = point._replace(generators=point.generators or self.generators())
 
@@ -165,9 +165,8 @@ class Tracker:
     def epoch_ended(self) -> None:
         self._ending = False
 
-    # The point.
-
     def now(self) -> ResumePoint:
+        """Returns the point from which a checkpoint that is saved now would resume."""
         if self._fixed is not None:
             return self._fixed
         if self._window is None:
@@ -177,7 +176,7 @@ class Tracker:
         if self._step is None:
             return self._point(ResumePhase.BATCH)
         counters, validation = self._loop.counters(), self._validation
-        ahead = int(counters.batch == self._step.batch)  # Lightning has yet to count the batch
+        ahead = counters.batch == self._step.batch  # Lightning has yet to count the batch
         if ahead and counters.optimizer_steps == self._step.optimizer_steps:
             return self._window
         if validation is None:
@@ -188,16 +187,16 @@ class Tracker:
         return self._after_validation(validation.before) if validation.done else validation.before
 
     def inside_window(self) -> bool:
-        """Whether gradients are waiting for an optimizer step."""
+        """Returns whether gradients are waiting for an optimizer step."""
         return self._loop.is_accumulating() or self._holds_gradients()
 
     def _after_validation(self, before: ResumePoint) -> ResumePoint:
-        """A metric that the validation has updated is about to be reset, or else is none of training's."""
+        """Returns the point after a validation, without the metrics that it updated, which are not training's."""
         now = self.metrics.take(look=False)
         kept = {name: each for name, each in before.metrics.items() if name in now and now[name].counts == each.counts}
         return before._replace(phase=ResumePhase.STEP_END, random=self.random(), metrics=kept, generators=None)
 
-    def _point(self, phase: ResumePhase, ahead: int = 0) -> ResumePoint:
+    def _point(self, phase: ResumePhase, ahead: bool = False) -> ResumePoint:
         counters = self._loop.counters()
         if not phase.inside_epoch:
             group = self._loop.groups().get("train")
@@ -208,19 +207,16 @@ class Tracker:
         return ResumePoint(phase, counters, self.random(), self._positions, self._finished, sums, metrics)
 
     def _open_window(self, counters: Counters) -> ResumePoint:
-        """For every step, so it is spelled out."""
-        sums, metrics, buffers = (
-            self._loop.logged_sums(),
-            self.metrics.take(),
-            self.buffers.keep(counters.total_batches),
-        )
+        """Records the start of an accumulation window. It runs for every step, so it does without `_point`."""
+        sums, metrics = self._loop.logged_sums(), self.metrics.take()
+        buffers = self.buffers.keep(counters.total_batches)
         self._window = ResumePoint(
             ResumePhase.BATCH, counters, self.random(), self._positions, self._finished, sums, metrics, True, buffers
         )
         return self._window
 
     def _holds_gradients(self) -> bool:
-        """Whether a module that optimizes by hand has run batches since its last optimizer step."""
+        """Returns whether a module that optimizes by hand has run batches since its last optimizer step."""
         if self._window is None or self._finished or not self._loop.optimizes_by_hand:
             return False
         now, then = self._loop.counters(), self._window.counters

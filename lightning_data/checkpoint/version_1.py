@@ -11,7 +11,7 @@ _STAGES = ("train", "val")
 
 
 def run_record(old: dict[str, Any], after_validation: bool) -> RunRecord:
-    """``after_validation`` says that it was saved at a validation's end, whose metrics version 1 stored too."""
+    """Converts a Trainer's record. One saved ``after_validation`` also holds validation metrics, which are dropped."""
     new = {name: value for name, value in old.items() if name != "seed"}
     new.update(accumulation=None, before_build={}, seeds=_by_stage(old["seed"]), seeds_version=1)
     new["ranks"] = [rank and _rank_record(rank, old["epoch"], after_validation) for rank in old["ranks"]]

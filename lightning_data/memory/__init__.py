@@ -1,1 +1,1 @@
-"""One copy of a dataset per node."""
+"""Keeps one copy of a dataset per node."""

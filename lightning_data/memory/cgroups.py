@@ -1,4 +1,4 @@
-"""How much memory this process's control groups leave it. Under SLURM or Kubernetes the limit is on a group above it.
+"""Reads how much memory this process's control groups leave it. SLURM and Kubernetes limit a group above its own.
 
 Only memory that the kernel cannot reclaim counts as used. Libraries such as proclimits also count the active page
 cache, which a factory fills as it reads its files, so they would refuse data that fits.
@@ -24,7 +24,7 @@ _BY_FILE_SYSTEM = {
 
 
 def room_in_cgroups(process: Path = Path("/proc/self")) -> list[int]:
-    """The free bytes under each limit that can be read."""
+    """Returns the free bytes under each limit that can be read."""
     rooms = []
     with suppress(OSError, ValueError):  # a sandbox may hide these files
         for folder, version in _groups(process):
@@ -41,7 +41,7 @@ def _room(folder: Path, version: _Version) -> int:
 
 
 def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
-    """The process's own groups, and those above them as far as they are mounted."""
+    """Yields the folders of the process's own groups, and those above them as far as they are mounted."""
     memberships = (line.split(":", 2) for line in _lines(process / "cgroup"))
     own = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     for line in _lines(process / "mountinfo"):
@@ -50,9 +50,8 @@ def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
         if version is None or version.controller not in own:
             continue
         root, point = map(_unescaped, mount.split(" ")[3:5])
-        if (path := own[version.controller]).is_relative_to(root) and ".." not in (
-            below := path.relative_to(root)
-        ).parts:
+        path = own[version.controller]
+        if path.is_relative_to(root) and ".." not in (below := path.relative_to(root)).parts:
             yield from ((Path(point, level), version) for level in (below, *below.parents))
 
 

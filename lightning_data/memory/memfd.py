@@ -1,4 +1,4 @@
-"""Anonymous files, through the C library: conda's builds of Python lack ``os.memfd_create`` and the seals' names."""
+"""Makes anonymous files through the C library, since conda's Python lacks ``os.memfd_create`` and the seals' names."""
 
 import ctypes
 import mmap
@@ -21,7 +21,7 @@ def create(name: str) -> int:
 
 
 def map_shared(fd: int) -> Any:
-    """The file's bytes as an array. Unlike ``mmap.mmap``, it holds no descriptor."""
+    """Maps the file as an array of bytes. Unlike ``mmap.mmap``, it holds no descriptor."""
     libc, size = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(os.fstat(fd).st_size)
     libc.mmap.restype = ctypes.c_ssize_t
     address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, ctypes.c_long(0))

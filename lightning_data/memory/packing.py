@@ -1,6 +1,6 @@
 """Writes an object into a segment, and reads it back as views.
 
-Layout: the storages, arrays and records; then a pickle of the rest; then that pickle's offset.
+The file holds the storages, arrays and records, then a pickle of the rest, and last that pickle's offset.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ _FEW = 4
 
 
 def pack(obj: object) -> int:
-    """Returns the descriptor of a sealed file."""
+    """Writes an object into a new sealed file, and returns the file's descriptor."""
     with new_file() as (fd, writer):
         packer = _Packer(writer)
         packer.store_lists(obj, set())
@@ -58,7 +58,7 @@ def pack(obj: object) -> int:
 
 
 def unpack(fd: int) -> Any:
-    """Takes over the descriptor."""
+    """Reads the object that `pack` wrote. The descriptor is closed once nothing uses the file's memory."""
     segment = Segment(fd)
     stop = len(segment) - _FOOTER.size
     return loads(segment, _FOOTER.unpack_from(segment, stop)[0], stop, _load_root)
@@ -73,8 +73,8 @@ def _load_root(data: bytes) -> Any:
     return _RootUnpickler(io.BytesIO(data)).load()
 
 
-class _Later:
-    """Pickles as a call."""
+class _PickledCall:
+    """Stands in a pickle for the result of a call that the reader makes."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._call = function, arguments
@@ -86,8 +86,8 @@ class _Later:
 class _Packer:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._stored: dict[tuple[int, int], tuple[object, _Later]] = {}  # keeps its keys' addresses in use
-        self.lists: dict[int, _Later] = {}
+        self._stored: dict[tuple[int, int], tuple[object, _PickledCall]] = {}  # keeps its keys' addresses in use
+        self.lists: dict[int, _PickledCall] = {}
 
     def reduce(self, obj: Any) -> Any:
         if is_plain(obj) and obj.numel():
@@ -105,7 +105,7 @@ class _Packer:
         return array_at, (None, offset + array.ctypes.data - start, *layout(array))
 
     def _mapping(self, array: Any) -> Any:
-        """A view of a mapped file stays one, since the page cache already shares it, unless the file lacks its data."""
+        """Reduces a view of an ``np.memmap`` to a view of the same file. Returns None if no file holds its data."""
         root = array
         while getattr(root.base, "base", None) is not None:
             root = root.base
@@ -113,15 +113,15 @@ class _Packer:
             return None
         if not os.path.isfile(root.filename) or (root.mode == "c" and written(*byte_bounds(array))):
             return None
-        file = _Later(map_file, root.filename, root.mode.replace("w", "r"))
+        file = _PickledCall(map_file, root.filename, root.mode.replace("w", "r"))
         file = self._stored.setdefault((id(root), 0), (root, file))[1]
         return array_at, (file, root.offset + array.ctypes.data - root.ctypes.data, *layout(array))
 
-    def _storage(self, storage: torch.UntypedStorage) -> _Later:
+    def _storage(self, storage: torch.UntypedStorage) -> _PickledCall:
         key = storage.data_ptr(), storage.nbytes()
         if key not in self._stored:
             offset = self._writer.append(bytes_of(storage))
-            self._stored[key] = storage, _Later(storage_at, None, offset, storage.nbytes())
+            self._stored[key] = storage, _PickledCall(storage_at, None, offset, storage.nbytes())
         return self._stored[key][1]
 
     def store_lists(self, obj: Any, seen: set[int]) -> None:
@@ -132,12 +132,12 @@ class _Packer:
         if type(obj) is list and _is_long(obj) and _stand_alone(obj):
             self.lists[id(obj)] = self._records(obj)
         elif _may_hold_lists(obj):
-            samples = isinstance(obj, list) and len(obj) > _FEW  # which must keep their types, however long they are
+            samples = isinstance(obj, list) and len(obj) > _FEW  # its members must then stay plain lists, however long
             for _, member in members(obj):
                 if not samples or isinstance(member, Dataset):
                     self.store_lists(member, seen)
 
-    def _records(self, records: list[Any]) -> _Later:
+    def _records(self, records: list[Any]) -> _PickledCall:
         block, offsets = io.BytesIO(), integers("q", [0])
         pickler = _RecordPickler(block, self)
         for record in records:  # gathered first, because their tensors are written on the way
@@ -145,7 +145,7 @@ class _Packer:
             pickler.clear_memo()
             offsets.append(block.tell())
         start = self._writer.append(block.getbuffer())
-        return _Later(SharedList, None, self._writer.append(np.asarray(offsets) + start), len(records))
+        return _PickledCall(SharedList, None, self._writer.append(np.asarray(offsets) + start), len(records))
 
 
 def _may_hold_lists(obj: object) -> bool:
@@ -160,7 +160,7 @@ def _is_long(records: list[Any]) -> bool:
 
 
 def _stand_alone(records: list[Any]) -> bool:
-    """Whether the records do not all refer to one large object, which would be stored with each."""
+    """Returns whether the records can be stored one by one. A large object that all refer to would be repeated."""
     sample = records[:: max(len(records) // _SAMPLE, 1)][:_SAMPLE]
     if isinstance(sample[0], str | bytes):
         return True
@@ -192,6 +192,6 @@ class _RecordPickler(CopyingPickler):
 
 
 class _RootPickler(_RecordPickler):
-    def persistent_id(self, obj: object) -> _Later | None:
-        """The only hook that sees plain lists."""
+    def persistent_id(self, obj: object) -> _PickledCall | None:
+        """Replaces the lists that were stored as records. No other hook of pickle sees plain lists."""
         return self._packer.lists.get(id(obj))

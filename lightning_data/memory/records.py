@@ -1,4 +1,4 @@
-"""Records that tell their list when they change.
+"""Notices changes to the records of a shared list, so that the list keeps them.
 
 Each list, dict, set and object in a decoded record gets a subclass whose changing methods keep it. Parts are kept by
 their paths and do not refer to their record, so one that was only read goes with its last reference.
@@ -40,7 +40,7 @@ class Changes:
         return held() if (held := self._in_use.get(path)) else self.kept.get(path)
 
     def watch(self, value: Any, path: Path, done: dict[int, Any]) -> Any:
-        """What to hand out for a value that was just decoded. ``done`` keeps aliases and cycles what they are."""
+        """Returns a freshly decoded value in a form that reports changes. ``done`` preserves aliases and cycles."""
         kind: Any = type(value)
         if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make") and not kind.__dictoffset__):
             if ATOMS.issuperset(map(type, value)):
@@ -80,7 +80,7 @@ def _forget(homes: dict[int, Any], address: int, in_use: dict[Path, Any], path: 
 
 
 class _Watched:
-    """Makes the subclass pass for its base, which is what its copies and pickles are."""
+    """A base of every reporting subclass. It gives their copies and pickles the record's plain type."""
 
     __slots__ = ()
 
@@ -94,7 +94,7 @@ class _Watched:
         return call, tuple(plain), *rest
 
 
-def _telling(method: Any) -> Any:
+def _reporting_change(method: Any) -> Any:
     def change(part: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (home := _homes.get(id(part))) and (changes := home[0]()):
             changes.kept[home[1]] = part
@@ -109,7 +109,7 @@ def pickles_plainly(kind: type) -> bool:
 
 @cache
 def _watched_type(kind: Any) -> Any:
-    """None for values such as paths, enums and tensors, and for what allows no subclass."""
+    """Returns a subclass that reports changes, or None for paths, enums, tensors and types that allow none."""
     if kind not in _BUILT_IN and (
         kind.__flags__ & _IMMUTABLE_TYPE
         or issubclass(kind, type | ModuleType | np.ndarray | _Watched)
@@ -118,8 +118,9 @@ def _watched_type(kind: Any) -> Any:
     ):
         return None
     names = ["__setattr__", "__delattr__", *(_CHANGES.split() if issubclass(kind, dict | list | set) else ())]
-    names += ["__missing__"] * issubclass(kind, defaultdict)  # from Python 3.14 on, it does not call `__setitem__`
-    body = {name: _telling(getattr(kind, name)) for name in names if hasattr(kind, name)}
+    if issubclass(kind, defaultdict):
+        names.append("__missing__")  # from Python 3.14 on, it does not call `__setitem__`
+    body = {name: _reporting_change(getattr(kind, name)) for name in names if hasattr(kind, name)}
     body["__class__"] = property(lambda _: kind)  # a dataclass equals only what has the same `__class__`
     body["__slots__"] = () if kind.__weakrefoffset__ else ("__weakref__",)
     body["__new__"] = lambda _, /, *args, **kwargs: kind.__new__(kind, *args, **kwargs)  # for hand-written copies

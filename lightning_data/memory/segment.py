@@ -26,7 +26,7 @@ _mapped: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictiona
 
 
 class Segment(mmap.mmap):
-    """Owns ``fd``. Lives as long as any tensor or array in it. With a ``path``, it is a file of the user's."""
+    """A mapping that owns ``fd``, and lives as long as any tensor or array in it. A user's file has a ``path``."""
 
     fd: int
     address: int
@@ -60,7 +60,7 @@ reduction.ForkingPickler.register(Segment, _reduce)
 
 
 def byte_bounds(array: Any) -> tuple[int, int]:
-    """The addresses that an array spans. NumPy 1 and 2 have this under different names."""
+    """Returns the addresses that an array spans. NumPy 1 and 2 have this function under different names."""
     first = array.ctypes.data
     if not array.size:
         return first, first
@@ -69,7 +69,7 @@ def byte_bounds(array: Any) -> tuple[int, int]:
 
 
 def pristine_segment(start: int, stop: int) -> Segment | None:
-    """The segment that holds these addresses, unless this process has written to them."""
+    """Returns the segment that holds these addresses, unless this process has written to them."""
     for segment in _mapped.values():
         if segment.address <= start < stop <= segment.address + len(segment):
             return None if segment.mode == "c" and written(start, stop) else segment
@@ -77,6 +77,7 @@ def pristine_segment(start: int, stop: int) -> Segment | None:
 
 
 def written(start: int, stop: int) -> bool:
+    """Returns whether this process may have written to these addresses of a copy-on-write mapping."""
     first, last = start // mmap.PAGESIZE, (stop - 1) // mmap.PAGESIZE
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
@@ -96,7 +97,7 @@ class Writer:
         self.size = 0
 
     def append(self, data: Any) -> int:
-        """Returns the offset of the data."""
+        """Writes the data at an aligned offset, and returns that offset."""
         view = memoryview(data)
         if self.size + view.nbytes > self._allowed:
             if view.nbytes > (free := available_memory()):
@@ -113,7 +114,7 @@ class Writer:
 
 @contextmanager
 def new_file() -> Iterator[tuple[int, Writer]]:
-    """A descriptor and its writer. The file is sealed when the block ends, and closed if the block fails."""
+    """Yields a new file's descriptor and writer. The file is sealed after the block, or closed if that fails."""
     fd = memfd.create("lightning_data")
     writer = Writer(fd)
     try:
@@ -134,5 +135,5 @@ def new_file() -> Iterator[tuple[int, Writer]]:
 
 
 def available_memory() -> int:
-    """Free bytes on this machine, or in this job or container if that is less."""
+    """Returns the free bytes on this machine, or in this job or container if that is less."""
     return min([psutil.virtual_memory().available, *room_in_cgroups()])

@@ -1,4 +1,4 @@
-"""Tensors, arrays and lists whose contents lie in a segment."""
+"""Builds tensors, arrays and lists whose contents lie in a segment."""
 
 import pickle
 from collections.abc import Callable, Iterator, MutableSequence
@@ -37,7 +37,7 @@ def array_at(segment: Segment | None, offset: int, kind: Any, shape: Any, dtype:
 
 
 def layout(array: Any) -> tuple[Any, ...]:
-    """The arguments of `array_at` after the offset."""
+    """Returns the arguments of `array_at` after the offset."""
     return type(array), array.shape, array.dtype, array.strides
 
 
@@ -46,12 +46,12 @@ def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, 
 
 
 def geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The arguments of `tensor_over` after the storage."""
+    """Returns the arguments of `tensor_over` after the storage."""
     return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
 def is_plain(tensor: object) -> bool:
-    """Whether storage and geometry say all there is to say about a tensor."""
+    """Returns whether a tensor is fully described by its storage and `geometry`."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -66,7 +66,7 @@ def bytes_of(storage: torch.UntypedStorage) -> Any:
 
 
 def reduce_view(obj: Any) -> Any:
-    """For a pickler: sends shared data to a new process by reference, unless this process has changed it."""
+    """Reduces shared data to a reference for a new process's pickle, unless this process has changed the data."""
     if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":
         start = obj.data_ptr()
         if segment := pristine_segment(start, start + obj.nbytes()):

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ def _is_dataclass(value: object) -> bool:
 
 
 def children(value: Any) -> list[Any] | None:
-    """None for what is not a container."""
+    """Returns the members of a dataclass, mapping, list or tuple, and None for anything else."""
     if _is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):
@@ -23,7 +23,7 @@ def children(value: Any) -> list[Any] | None:
 
 
 def rebuilt(value: Any, contents: list[Any]) -> Any:
-    """A container like ``value`` with other children."""
+    """Returns a container like ``value`` that holds ``contents``."""
     if _is_dataclass(value):
         twin = copy.copy(value)
         for field, child in zip(dataclasses.fields(value), contents, strict=True):
@@ -31,7 +31,7 @@ def rebuilt(value: Any, contents: list[Any]) -> Any:
         return twin
     if isinstance(value, Mapping):
         items = dict(zip(value, contents, strict=True))
-        if not isinstance(value, dict) or not isinstance(value, MutableMapping):
+        if not isinstance(value, dict):
             return type(value)(items)  # type: ignore[call-arg]
         twin = copy.copy(value)
         twin.update(items)
@@ -40,7 +40,7 @@ def rebuilt(value: Any, contents: list[Any]) -> Any:
 
 
 def holds_frozen(value: Any) -> bool:
-    """Whether Lightning would stop at a frozen dataclass when it converts this batch."""
+    """Returns whether Lightning would stop at a frozen dataclass when it converts this batch."""
     if hasattr(type(value), "to"):
         return False
     if _is_dataclass(value) and value.__dataclass_params__.frozen:
@@ -49,7 +49,7 @@ def holds_frozen(value: Any) -> bool:
 
 
 def around_frozen(convert: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """Applies ``convert`` to the parts that it can handle."""
+    """Applies ``convert`` to a batch, or to its parts if it holds frozen dataclasses, which Lightning refuses."""
     if not holds_frozen(batch):
         return convert(batch, *args, **kwargs)
     return rebuilt(batch, [around_frozen(convert, child, *args, **kwargs) for child in children(batch) or ()])
@@ -72,12 +72,13 @@ def _lengths(batch: Any) -> Iterator[int | None]:
 
 
 def rows(batch: Any) -> int | None:
-    """The number of samples, if the batch consists of columns of one length, so that it can be sliced."""
+    """Returns the number of samples if the batch consists of columns of one length, and so can be sliced."""
     lengths = set(_lengths(batch))
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def likely_rows(batch: Any) -> int:
+    """Returns the length of the batch's first column that is not empty, or 1 if it has none."""
     return next(filter(None, _lengths(batch)), 1)
 
 

@@ -1,4 +1,4 @@
-"""Copies of users' loaders and samplers, made without calling their ``__init__``."""
+"""Copies users' loaders and samplers without calling their ``__init__``."""
 
 import copy
 from collections import deque
@@ -17,7 +17,7 @@ _LARGE = 2**24  # bytes
 
 
 def shallow_copy(value: Any) -> Any:
-    """Runs none of the user's code, as ``copy.copy`` would through ``__getattr__``, ``__getstate__`` and the like."""
+    """Copies an object's attributes. Unlike ``copy.copy``, it runs none of the object's code."""
     kind: type = type(value)
     twin: Any = object.__new__(kind)
     vars(twin).update({name: each for name, each in vars(value).items() if not isinstance(each, Override)})
@@ -28,9 +28,9 @@ def shallow_copy(value: Any) -> Any:
 
 
 def trial_copy(sampler: Any, dataset: object, shared: Iterable[Any] = (), lean: bool = False) -> Any:
-    """A copy of a sampler that can be run without advancing the original. It has the same dataset and ``shared``.
+    """Copies a sampler to be run without advancing the original. The dataset and ``shared`` are not copied.
 
-    A ``lean`` one has read-only views of large arrays, so it raises ``ValueError`` if it shuffles one in place.
+    A ``lean`` copy has read-only views of large arrays, so it raises ``ValueError`` if it shuffles one in place.
     """
     return _copy(sampler, {id(each): each for each in (dataset, *shared)}, lean)
 
@@ -40,7 +40,7 @@ def _copy_array(array: Any, lean: bool) -> Any:
         plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided
         # A copy on write has no public name. torch refuses one of memory that it does not own.
         if plain and array.nbytes > _LARGE and array.untyped_storage().resizable() and not array.is_pinned():
-            with suppress(RuntimeError):  # and of shared memory
+            with suppress(RuntimeError):  # it also refuses shared memory
                 return torch._lazy_clone(array.detach())
         return array.detach().clone()
     if not lean or array.nbytes <= _LARGE:

@@ -1,4 +1,4 @@
-"""Short digests of data, so that ranks and runs can compare it without sending it."""
+"""Computes short digests of data, so that ranks and runs can compare it without sending it."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,7 @@ _WHOLE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by s
 
 
 def fingerprint(value: object, sampled: bool = False) -> int:
-    """A 62-bit digest that depends on contents alone, never on addresses, devices or hash seeds.
+    """Returns a 62-bit digest that depends on contents alone, never on addresses, devices or hash seeds.
 
     If ``sampled``, a large tensor or array counts by some of its elements, which is cheap enough for every batch.
     """
@@ -28,7 +28,7 @@ def fingerprint(value: object, sampled: bool = False) -> int:
 
 
 def leaves(value: Any, sampled: bool = False, depth: int = _DEPTH) -> Iterator[bytes]:
-    """The contents of each tensor, array, number and string in ``value``."""
+    """Yields the contents of each tensor, array, number and string in ``value``."""
     if value is None or isinstance(value, str | Number | PurePath | range):
         yield str(value).encode(errors="replace")
     elif isinstance(value, bytes):
@@ -62,7 +62,7 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
 
 
 def checksums(module: torch.nn.Module) -> list[Any]:
-    """Tell whether any parameter or buffer has changed. Each is read once, where it lies, with no copy."""
+    """Returns values that change when a parameter or buffer does. Each tensor is read on its device, with no copy."""
     tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
     sums: dict[torch.device, list[torch.Tensor]] = {}
     unreadable = []

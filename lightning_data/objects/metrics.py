@@ -10,7 +10,7 @@ from lightning_data.objects.walk import find
 
 
 def metrics_in(module: object, others: Mapping[str, object], stop: object) -> dict[str, Metric]:
-    """By name, as ``named_modules`` has those of the module. The search does not go through ``stop``."""
+    """Returns the metrics in the module and in ``others``, named as by ``named_modules``. It skips ``stop``."""
 
     def enter(value: object) -> bool:
         return value is not stop and not isinstance(value, Dataset | DataLoader | FunctionType | MethodType)

@@ -1,4 +1,4 @@
-"""Pickling for a new process: multiprocessing's reducers, plus lambdas, closures and local classes by value."""
+"""Pickles for other processes, with multiprocessing's reducers. Lambdas, closures and local classes go by value."""
 
 import ast
 import io
@@ -43,13 +43,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class ReturningPickler(Pickler):
-    """For a process that runs the same program, such as a worker's rank, where a class must arrive as itself."""
+    """Pickles for a process that already has this one's classes, such as a worker's rank, and gets no twins."""
 
     def reducer_override(self, obj: Any) -> Any:
         self.latest = obj
-        if not isinstance(obj, type | FunctionType):
-            return NotImplemented
-        if _has_name(obj):
+        if not isinstance(obj, type | FunctionType) or _has_name(obj):
             return NotImplemented
         if isinstance(obj, type) and obj.__module__ != "builtins":
             return _known_class, _class_ticket(obj)
@@ -64,7 +62,7 @@ def _class_ticket(kind: type) -> tuple[str, int, str, bytes]:
 
 @cache
 def _known_class(tracker: str, address: int, name: str, data: bytes) -> type:
-    """The class that the sender got from here, by pickle or by fork. Unpickling it again would rewrite its methods."""
+    """Finds the class that the sender got from here, by pickle or fork. Unpickling it would rewrite its methods."""
     known: type | None = _BY_TRACKER.get(tracker)
     todo: list[type] = [object]
     while known is None and todo:
@@ -79,7 +77,7 @@ class _ByValue(Pickler):
 
 
 class CopyingPickler(ReturningPickler):
-    """For data with many readers, or one that comes after the sender has gone: a shared handle serves neither."""
+    """Copies tensors into the pickle, so that it can be read many times, and after the sender has ended."""
 
     dispatch_table = cloudpickle.Pickler.dispatch_table
 
@@ -91,13 +89,14 @@ class CopyingPickler(ReturningPickler):
 
 
 class UnpicklableError(TypeError):
-    """Names the kind of object that cannot be sent."""
+    """An object cannot be sent to another process. The message names its type."""
 
 
 def _comes_with_script(obj: type | FunctionType) -> bool:
-    """Whether a new process defines this by importing the main script.
+    """Returns whether a new process defines this class or function when it imports the main script.
 
-    Such things go by name, as in plain pickle. By value they would be twins that fail ``isinstance``.
+    Such things go by name, as in plain pickle. By value they would be twins that fail ``isinstance``, and would
+    bring along every global that they use, however large.
     """
     if obj.__module__ not in ("__main__", "__mp_main__"):
         return False
@@ -117,7 +116,7 @@ def _has_name(obj: type | FunctionType) -> bool:
 
 @cache
 def _guarded_names(path: str) -> frozenset[str]:
-    """The names that a script binds under ``if __name__ == "__main__":``."""
+    """Returns the names that a script binds under ``if __name__ == "__main__":``."""
     try:
         with tokenize.open(path) as file:
             script = ast.parse(file.read())

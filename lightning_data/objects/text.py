@@ -1,4 +1,4 @@
-"""Bytes and tensors as plain data, which checkpoints can hold under ``weights_only=True``."""
+"""Turns bytes and tensors into plain data, which checkpoints can hold under ``weights_only=True``."""
 
 import base64
 import zlib

@@ -1,4 +1,4 @@
-"""The one search through users' objects. It runs none of their code, and its cost does not grow with their data."""
+"""Searches users' objects. It runs none of their code, and its cost does not grow with their data."""
 
 import gc
 import inspect
@@ -22,11 +22,11 @@ _PATIENCE = 20_000  # objects in a row without a find, after which no more colle
 _MOST_ATTRIBUTES = 4_000_000
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
-_barren: deque[int] = deque(maxlen=64)  # searches of very many parts that found nothing; a sample is enough next time
+_fruitless_searches: deque[int] = deque(maxlen=64)  # of very many parts; a sample is enough next time
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """An object's own attributes, those in slots too."""
+    """Returns an object's own attributes, including those in slots."""
     kind: type = type(value)
     own: dict[str, Any] = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
     if not (slots := slots_of(kind)):
@@ -47,7 +47,7 @@ def slots_of(kind: type) -> tuple[Any, ...]:
 
 
 def members(value: Any) -> Iterable[tuple[Any, Any]]:
-    """What an object holds directly, each with its key or name."""
+    """Returns what an object holds directly, each member with its key or name."""
     if isinstance(value, dict):
         return dict.items(value)
     if isinstance(value, _COLLECTIONS):
@@ -76,7 +76,7 @@ def _closure(function: FunctionType) -> Iterable[tuple[str, Any]]:
 def find(
     root: object, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], depth: int = 16, sampled: bool = False
 ) -> dict[str, Any]:
-    """The ``wanted`` objects in ``root`` by their paths, each once, and inner ones first.
+    """Returns the ``wanted`` objects in ``root`` by their paths, each once, and inner ones first.
 
     The search goes through lists, tuples and dicts, and through the other objects that ``enter`` allows. Steps from a
     ``torch.nn.Module`` to its submodules do not count towards ``depth``. If ``sampled``, only some of very many
@@ -105,10 +105,10 @@ class _Search:
         elif depth and self._enter(value):
             is_module = isinstance(value, torch.nn.Module)
             for key, member in members(value):
-                if type(member) not in _ATOMS:
-                    self.visit(
-                        f"{path}.{key}", member, depth - (not (is_module and isinstance(member, torch.nn.Module)))
-                    )
+                if is_module and isinstance(member, torch.nn.Module):
+                    self.visit(f"{path}.{key}", member, depth)
+                elif type(member) not in _ATOMS:
+                    self.visit(f"{path}.{key}", member, depth - 1)
         if self._wanted(value):
             self.found[path], self._fruitless = value, 0
 
@@ -131,12 +131,12 @@ class _Search:
             trial._seen = set(self._seen)
             trial._visit_members(path, sample, depth)
             key = hash((getattr(self._wanted, "__code__", None), *map(id, parts)))
-            if not trial.found and (key in _barren or not self._has_wanted_kind(parts, depth)):
-                return _barren.append(key)
+            if not trial.found and (key in _fruitless_searches or not self._has_wanted_kind(parts, depth)):
+                return _fruitless_searches.append(key)
         self._visit_members(path, members(collection), depth)
 
     def _has_wanted_kind(self, level: list[Any], depth: int) -> bool:
-        """Asks one object of each type among these, their members, and so on. No Python code runs for the others."""
+        """Returns whether a wanted type occurs in these objects or below. Only one object of each type is tested."""
         for number in range(depth):
             types, inner = list(map(type, level)), list[Any]()
             for kind in set(types) - _ATOMS:
@@ -157,6 +157,5 @@ class _Search:
     def _visit_members(self, path: str, held: Iterable[tuple[Any, Any]], depth: int) -> None:
         for number, (key, member) in enumerate(held):
             if type(member) not in _ATOMS:  # paths are compared between processes, so they hold no addresses
-                self.visit(
-                    f"{path}.{key if isinstance(key, str | int) else f'#{len(self.found)}/{number}'}", member, depth
-                )
+                name = key if isinstance(key, str | int) else f"#{len(self.found)}/{number}"
+                self.visit(f"{path}.{name}", member, depth)

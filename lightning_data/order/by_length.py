@@ -23,7 +23,7 @@ _RUN = 8  # equally dear batches in a row, so that the ranks of a step finish to
 
 
 class Recipe(NamedTuple):
-    """``times`` batches alike. The n-th has, for each part, the n-th run of ``count`` samples from ``start`` on."""
+    """Describes ``times`` similar batches. From each part, the n-th takes the n-th run of ``count`` samples."""
 
     times: int
     parts: list[tuple[int, int]]  # start and count, among the samples in order of their buckets
@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Buckets:
     of_sample: Numbers  # bucket 0 has the samples that are too long, and later ones have ever shorter samples
-    longest: Numbers  # in each
+    longest: Numbers  # the greatest length in each bucket
     budget: float
     most: int  # samples in a batch
     padded: bool
@@ -51,7 +51,7 @@ class Buckets:
         return cls(of_sample, longest, budget, most, padded)
 
     def count(self, drawn: Numbers | None = None) -> Numbers:
-        """The samples in each bucket."""
+        """Returns the number of samples in each bucket."""
         counts = np.zeros(len(self.longest), np.int64)
         for at in range(0, len(self.of_sample if drawn is None else drawn), CHUNK):
             some = slice(at, at + CHUNK)
@@ -59,7 +59,7 @@ class Buckets:
         return counts
 
     def recipes(self, counts: Numbers) -> Iterator[Recipe]:
-        """Each takes the longest samples that are left and fit."""
+        """Yields recipes until no sample is left. Each takes the longest remaining samples that fit the budget."""
         ends, longest = np.cumsum(counts).tolist(), self.longest.tolist()
         left = {bucket: count for bucket, count in enumerate(counts.tolist()) if count}
         while left:
@@ -75,7 +75,7 @@ class Buckets:
             left = {bucket: rest for bucket, count in left.items() if (rest := count - times * taken.get(bucket, 0))}
 
     def batches(self, drawn: Numbers) -> Iterator[list[int]]:
-        """Each has its longer samples first, and comes at about the time when its samples were drawn."""
+        """Yields the batches in about the order in which their samples were drawn, each with longer samples first."""
         counts = self.count(drawn)
         places, recipes = self._by_bucket(drawn, counts), list(self.recipes(counts))
         times = [recipe.times for recipe in recipes]
@@ -91,7 +91,7 @@ class Buckets:
             yield drawn[np.concatenate(runs)].tolist()
 
     def _by_bucket(self, drawn: Numbers, counts: Numbers) -> Numbers:
-        """A stable ``argsort`` of the samples' buckets, in a quarter of the memory."""
+        """Returns a stable ``argsort`` of the samples' buckets, in a quarter of the memory."""
         places, free = np.empty(len(drawn), np.min_scalar_type(len(drawn))), np.cumsum(counts) - counts
         for at in range(0, len(drawn), CHUNK):
             buckets = self.of_sample[drawn[at : at + CHUNK]]
@@ -102,13 +102,14 @@ class Buckets:
 
 
 def _moments(recipe: Recipe, places: Numbers) -> Numbers:
-    """For each batch, when one of its samples was drawn. The first would bring large batches too early."""
+    """Returns when a random sample of each batch was drawn. Taking the first would bring large batches too early."""
     start, count = max(recipe.parts, key=lambda part: part[1])
     firsts = start + count * np.arange(recipe.times, dtype=np.int64)
     return places[firsts + (nth_of_each(0, places[firsts].astype(np.uint64)) % np.uint64(count)).astype(np.int64)]
 
 
 def _in_runs(moments: Numbers, cheapness: Numbers) -> Numbers:
+    """Orders the batches by their moments, but keeps runs of equally dear ones together."""
     order = np.lexsort((moments, cheapness))
     runs, rest = np.split(order, [len(order) - len(order) % _RUN])
     runs = runs.reshape(-1, _RUN)

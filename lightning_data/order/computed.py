@@ -1,4 +1,4 @@
-"""Orders that are a function of the position: constant memory, and any position in constant time."""
+"""Defines orders that are computed from the position, in constant memory and time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Order(ABC):
 
 @dataclass(frozen=True)
 class Computed(Order):
-    """``length`` indices below ``size``: in sequence, or drawn with ``key`` as torch's RandomSampler would."""
+    """An order of ``length`` indices below ``size``. With a ``key`` they are drawn as by torch's RandomSampler."""
 
     size: int
     length: int
@@ -52,7 +52,7 @@ class Computed(Order):
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:
-    """Where the permutation of ``range(size)`` with this key sends each position."""
+    """Returns where the permutation of ``range(size)`` with this key sends each position."""
     if size <= _TABLE_LIMIT:
         return _table(size, key)[positions]
     bits = (size - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Seeds derived from other seeds. Stored positions depend on these values, so they never change."""
+"""Derives seeds from other seeds. Stored positions depend on these values, so they never change."""
 
 import hashlib
 
@@ -11,13 +11,13 @@ _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit key. Hashed, not added: seed 1 in epoch 0 must differ from seed 0 in epoch 1."""
+    """Hashes the parts into 63 bits. A sum would make seed 1 in epoch 0 the same as seed 0 in epoch 1."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
 def nth(key: int, n: int) -> int:
-    """The ``n``-th 64-bit value of the SplitMix64 sequence at ``key``: cheap enough for every batch."""
+    """Returns the ``n``-th 64-bit value of the SplitMix64 sequence at ``key``. It is cheap enough for every batch."""
     x = (key + (n + 1) * _GOLDEN) & _MASK
     x = ((x ^ (x >> 30)) * _FIRST) & _MASK
     x = ((x ^ (x >> 27)) * _SECOND) & _MASK
@@ -25,7 +25,7 @@ def nth(key: int, n: int) -> int:
 
 
 def nth_of_each(key: int, n: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """`nth` for an array."""
+    """Returns `nth` for each element of an array."""
     x = n * np.uint64(_GOLDEN)
     x += np.uint64((key + _GOLDEN) & _MASK)
     x ^= x >> np.uint64(30)

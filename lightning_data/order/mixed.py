@@ -1,4 +1,4 @@
-"""The order of a mix: sources take turns, and each is walked in an order of its own that is new in every lap."""
+"""Computes the order of a mix. Sources take turns, and each is shuffled anew whenever it has been used up."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -15,7 +15,7 @@ _FEW = 16  # sources of one weight that keep their sequence, which is the most e
 
 
 class _Teams:
-    """Sources of one weight, as classes often are, take their turns as one team."""
+    """Groups the sources of equal weight, as classes often are, into teams that take their turns as one."""
 
     def __init__(self, shares: Shares) -> None:
         given = np.array(shares, np.int64)
@@ -25,15 +25,13 @@ class _Teams:
         self._lasts: dict[int, Indices] = {}  # by an epoch's turns, the source that ends each epoch
 
     def turns_at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The source at each position, and its turns before."""
+        """Returns the source at each position, and how many turns it has had before."""
         return self._in_teams(*turns_at(self._shares, positions))
 
     def counts_at(self, position: int) -> Indices:
-        """The turns that each source has had before a position."""
-        counts, (rounds, rests) = (
-            np.zeros(self._sources, np.int64),
-            np.divmod(counts_at(self._shares, position), self._sizes),
-        )
+        """Returns the turns that each source has had before a position."""
+        counts = np.zeros(self._sources, np.int64)
+        rounds, rests = np.divmod(counts_at(self._shares, position), self._sizes)
         teams = np.repeat(np.arange(len(rounds)), self._sizes)
         places = np.arange(len(teams)) - self._firsts[teams]
         sources, _ = self._in_teams(teams, rounds[teams] * self._sizes[teams] + places)
@@ -41,7 +39,7 @@ class _Teams:
         return counts
 
     def lasts(self, turns: int, epochs: int) -> Indices:
-        """How often each source has had the last of an epoch's ``turns``."""
+        """Returns how often each source has had the last of an epoch's ``turns``."""
         known = self._lasts.get(turns, np.empty(0, np.int64))
         new, _ = self.turns_at(np.arange(len(known) + 1, epochs + 1, dtype=np.int64) * turns - 1)
         known = self._lasts[turns] = np.concatenate([known, new])
@@ -65,7 +63,7 @@ class Mix:
     shares: Shares  # 0 for one that is left out
     length: int  # of an epoch, which begins with a whole group
     group_size: int
-    since: int = 0  # an epoch
+    since: int = 0  # the epoch from which these settings hold
     given: tuple[int, ...] = ()  # each source's samples before that
 
     @property
@@ -77,7 +75,7 @@ class Mix:
         return np.cumsum([0, *self.sizes], dtype=np.int64)[:-1]
 
     def after(self, earlier: "Mix | None", epoch: int) -> "Mix":
-        """In the place of ``earlier`` from ``epoch`` on. A source with the same number and size goes on."""
+        """Returns this mix in the place of ``earlier`` from ``epoch`` on. Sources of unchanged index and size go on."""
         if earlier is None or epoch < earlier.since:
             return replace(self, since=0, given=())
         if replace(self, since=earlier.since, given=earlier.given) == earlier:
@@ -88,13 +86,13 @@ class Mix:
         return replace(self, since=epoch, given=tuple(counts.get(each, 0) for each in enumerate(self.sizes)))
 
     def offsets(self, epochs: int) -> Indices:
-        """What each source has given beside its whole groups. What an epoch's end cuts off a group comes next."""
+        """Returns each source's offset from its whole groups. Samples that an epoch's end cuts off a group come next."""
         cut, given = -self.length % self.group_size, np.array(self.given or [0] * len(self.sizes), np.int64)
         return given - cut * _teams_of(self.shares).lasts(self.groups, epochs) if cut else given
 
 
 class Mixed(Order):
-    """One epoch of an endless order."""
+    """One epoch of a mix's endless order."""
 
     def __init__(self, mix: Mix, key: int, epoch: int) -> None:
         self._mix = mix if epoch >= mix.since else mix.after(None, epoch)
@@ -117,7 +115,7 @@ def _keys(key: int, owners: Indices, laps: Indices) -> NDArray[np.uint64]:
 
 
 def _shuffled(values: Indices, sizes: Indices, keys: NDArray[np.uint64]) -> Indices:
-    """Each value under a permutation of its own size and key: the swap-or-not shuffle of Hoang, Morris and Rogaway."""
+    """Permutes each value by its own size and key, with the swap-or-not shuffle of Hoang, Morris and Rogaway."""
     for round_ in range(_ROUNDS):
         drawn = nth_of_each(round_, keys)
         partners = ((drawn >> np.uint64(1)).view(np.int64) - values) % sizes

@@ -1,4 +1,4 @@
-"""Whose turn it is, so that after any number of turns each source has had its share, off by less than one.
+"""Decides which source has each turn, so that every source is always less than one turn off its share.
 
 The j-th turn of a source with share w must fall between the times (j - 1) / w and j / w, where turn t is at t + 1/2.
 Of the sources whose time has come, the one that is due first goes. Stored positions depend on this sequence.
@@ -26,10 +26,12 @@ _BLOCK = 2**14, 2**18  # the fewest and the most turns that are computed at a ti
 
 
 def whole_shares(weights: Sequence[float]) -> Shares:
-    """Positive weights as whole numbers in the same proportion: 0.7, 0.2 and 0.1 are 7, 2 and 1."""
+    """Turns positive weights into whole numbers in the same proportion: 0.7, 0.2 and 0.1 become 7, 2 and 1."""
     exact = {weight: _fraction(weight) for weight in set(weights)}
     scale = Fraction(math.lcm(*(each.denominator for each in exact.values())))
-    scale = min(scale / math.gcd(*(int(each * scale) for each in exact.values())), _finest(weights))
+    scale = min(
+        scale / math.gcd(*(int(each * scale) for each in exact.values())), _FINEST / Fraction(math.fsum(weights))
+    )
     whole = {weight: max(round(each * scale), 1) for weight, each in exact.items()}
     return tuple(whole[weight] for weight in weights)
 
@@ -39,12 +41,8 @@ def _fraction(weight: float) -> Fraction:
     return simple if float(simple) == weight else Fraction(weight)
 
 
-def _finest(weights: Sequence[float]) -> Fraction:
-    return _FINEST / Fraction(math.fsum(weights))
-
-
 def take_turns(shares: Shares, counts: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Without end, after each source has had ``counts`` turns: the source, and how many it has had before."""
+    """Yields each next source and its number of earlier turns, for ever, starting after ``counts`` turns of each."""
     counts, period, now = list(counts), sum(shares), sum(counts)
 
     def due(source: int, turn: int) -> tuple[int, int]:
@@ -63,7 +61,7 @@ def take_turns(shares: Shares, counts: Sequence[int]) -> Iterator[tuple[int, int
 
 
 def turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
-    """The source at each position and its turns before, in a time that does not grow with the position.
+    """Returns the source at each position and its earlier turns, in a time that does not grow with the position.
 
     A seek looks back over the gap between two turns of the rarest source. So very rare ones take their turns as one,
     and share those among themselves. That moves the others by half a turn, for which their windows leave room.
@@ -79,7 +77,7 @@ def turns_at(shares: Shares, positions: Indices) -> tuple[Indices, Indices]:
 
 
 def counts_at(shares: Shares, position: int) -> Indices:
-    """The turns that each source has had before a position."""
+    """Returns the turns that each source has had before a position."""
     is_rare, counts = _rare(shares), np.zeros(len(shares), np.int64)
     rare = _rare_turns(shares, position)
     for members, at in ((is_rare, rare), (~is_rare, position - rare)):
@@ -117,7 +115,7 @@ def _block(shares: Shares, start: int, size: int) -> Indices:
 
 
 def _counts(shares: Shares, position: int) -> list[int]:
-    """Any counts near the shares lead to the true sequence, once every source has had a turn since."""
+    """Replays the turns shortly before a position from estimated counts, which are exact once all had a turn."""
     period = sum(shares)
     first = max(position - period // min(shares) - 3, 0)
     counts = [first * share // period for share in shares]

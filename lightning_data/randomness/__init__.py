@@ -1,1 +1,1 @@
-"""The global random generators, those that users' objects hold, and the seeds of a run."""
+"""Manages the global random generators, those that users' objects hold, and the seeds of a run."""

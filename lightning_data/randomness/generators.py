@@ -24,7 +24,7 @@ def get_state(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    """Takes what `get_state` or `encode` gave."""
+    """Sets a generator to a state that `get_state` or `encode` has returned."""
     if isinstance(generator, torch.Generator):
         generator.set_state(tensor_from_text(state) if isinstance(state, str) else state)
     elif isinstance(generator, random.Random):
@@ -36,7 +36,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def encode(generator: Any) -> Any:
-    """The state as plain data."""
+    """Returns a generator's state as plain data."""
     state = get_state(generator)
     if isinstance(state, torch.Tensor):
         return to_text(state.numpy().tobytes())
@@ -57,13 +57,13 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 def next_seed(generator: torch.Generator, move: bool = False) -> int:
-    """What the generator would draw next."""
+    """Returns the number that the generator draws next. The generator advances only if ``move`` is set."""
     source = generator if move else torch.Generator(generator.device).set_state(generator.get_state())
     return int(torch.randint(2**62, (), generator=source, device=source.device))
 
 
 def encode_all(generators: Mapping[str, Any]) -> dict[str, Any]:
-    """By path and kind, so that a state never goes into a generator of another kind."""
+    """Returns the generators' states by path and type, so that none is restored into a generator of another type."""
     return {key_of(path, generator): encode(generator) for path, generator in generators.items()}
 
 
@@ -79,7 +79,7 @@ def key_of(path: str, generator: Any) -> str:
 
 @contextmanager
 def seeded(generators: Sequence[Any], seeds: Sequence[int]) -> Iterator[None]:
-    """Puts them back afterwards."""
+    """Seeds the generators for the block, and restores their states afterwards."""
     before = list(map(get_state, generators))
     for generator, seed in zip(generators, seeds, strict=True):
         reseed(generator, seed)

@@ -19,7 +19,7 @@ from lightning_data.objects.text import from_text, tensor_from_text, to_text
 
 # The global generators belong to the process, and ranks can be its threads.
 rng_lock = threading.RLock()
-_open: list["SeededRng"] = []  # in the order of entry; threads can leave in another
+_open: list["SeededRng"] = []  # the open scopes in the order of entry; threads can leave them in another
 _expected: list["RngState"] = []
 if hasattr(os, "register_at_fork"):  # a worker may be forked while another thread fetches. `logging` does the same.
     os.register_at_fork(after_in_child=rng_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -31,7 +31,7 @@ _TWISTER_BYTES = 625 * 4  # 624 words and a position
 
 
 def seed_globals(seed: int) -> None:
-    """Takes 64 bits. torch and NumPy get different halves: from one seed they would draw the same numbers."""
+    """Seeds the global generators. torch and NumPy get different halves of the 64 bits, or they would draw alike."""
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
     np.random.seed(seed >> 32)
     random.seed(seed)
@@ -47,7 +47,7 @@ class RngState(NamedTuple):
     @classmethod
     def take(cls) -> Self:
         bits = _get_bits()
-        if rng_lock.acquire(blocking=False):  # or else they are a fetching thread's, and not ours to touch
+        if rng_lock.acquire(blocking=False):  # otherwise a fetching thread is using the generators
             _set_bits(bits := _get_bits())  # forgets the spare normal draw, which the bits do not hold
             rng_lock.release()
         twister = type(bits) is np.random.MT19937
@@ -56,17 +56,14 @@ class RngState(NamedTuple):
 
     def restore(self) -> None:
         with rng_lock:
-            self._restore()
-
-    def _restore(self) -> None:
-        torch.default_generator.set_state(self.torch)
-        random.setstate(self.python)
-        bits, state = _get_bits(), self.numpy
-        if isinstance(state, bytes):
-            words = np.frombuffer(state, np.uint32)
-            state = {"bit_generator": "MT19937", "state": {"key": words[:-1], "pos": int(words[-1])}}
-        bits.state = state
-        _set_bits(bits)
+            torch.default_generator.set_state(self.torch)
+            random.setstate(self.python)
+            bits, state = _get_bits(), self.numpy
+            if isinstance(state, bytes):
+                words = np.frombuffer(state, np.uint32)
+                state = {"bit_generator": "MT19937", "state": {"key": words[:-1], "pos": int(words[-1])}}
+            bits.state = state
+            _set_bits(bits)
 
     def encode(self) -> dict[str, Any]:
         version, words, spare = self.python
@@ -83,20 +80,20 @@ class RngState(NamedTuple):
         return cls(tensor_from_text(stored["torch"]), from_text(numpy) if isinstance(numpy, str) else numpy, python)
 
 
-@lru_cache(maxsize=16)  # which also keeps `bits` alive
+@lru_cache(maxsize=16)  # the cache also keeps `bits` alive
 def _twister(bits: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
 
 
 def plain(state: Any) -> Any:
-    """A NumPy generator's state with lists for arrays."""
+    """Returns a NumPy generator's state with lists in place of its arrays."""
     if isinstance(state, dict):
         return {key: plain(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def expect_no_draws(state: RngState | None) -> None:
-    """The caller's word that the generators stay in this state, outside our scopes, until it calls with None."""
+    """Promises that the global generators stay in ``state`` until a call with None, so scopes need not read them."""
     _expected[:] = [] if state is None else [state]
 
 
@@ -113,7 +110,7 @@ def _put_back(states: tuple[Any, ...]) -> None:
 
 
 class SeededRng:
-    """A scope that starts from ``seed`` each time it is entered."""
+    """A scope in which the global generators start from ``seed``, each time that it is entered."""
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
@@ -145,7 +142,7 @@ class SeededRng:
 
 
 class IsolatedRng(SeededRng):
-    """A scope that starts from ``seed`` and goes on where it left off."""
+    """A scope in which the global generators start from ``seed`` once, and then go on where they left off."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)

@@ -1,4 +1,4 @@
-"""The seeds of one call of ``fit``, ``validate``, ``test`` or ``predict``.
+"""Derives the seeds of one call of ``fit``, ``validate``, ``test`` or ``predict``.
 
 They follow the state of torch's generator at the call. That state is only read there, so that what ``setup`` draws is
 as on stock Lightning, and it is moved on when the call ends.
@@ -23,7 +23,7 @@ class RunSeeds(NamedTuple):
 
 
 class CallState:
-    """torch's generator as it was when the user made the call, before any rank was launched."""
+    """The state of torch's generator when the user called the Trainer, before any rank was launched."""
 
     def __init__(self) -> None:
         self.seed, self._state = next_seed(torch.default_generator), torch.get_rng_state().numpy().tobytes()
@@ -33,11 +33,12 @@ class CallState:
 
 
 def move_on() -> None:
+    """Advances torch's generator, so that the next call gets other seeds."""
     next_seed(torch.default_generator, move=True)
 
 
 class UsersSeed:
-    """The number with which the user has seeded torch since this was made, unless they have undone that."""
+    """Tracks the number with which the user last seeded torch, unless they have since restored an earlier state."""
 
     def __init__(self) -> None:
         self._initial = torch.initial_seed()
@@ -51,7 +52,7 @@ class UsersSeed:
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """Seeding with the same number again shows only in the call."""
+        """Observes torch's seeding functions in the block, as only the call shows that a seed was given again."""
         with ExitStack() as stack:
             for module in (torch, torch.random):
                 stack.enter_context(override_method(module, "manual_seed", self._seed))

@@ -8,43 +8,28 @@ import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
 from lightning_data.objects.notes import add_note
 from lightning_data.ranks.base import RankFailedError, describe_failure
+from lightning_data.ranks.polling import poll, watch_interval, watcher_thread
 
 _GRACE = 2.0  # seconds in which a rank may run into the same error by itself
 _STUCK = 8.0  # seconds after which a rank that could not be interrupted ends its process
-_INTERRUPT = getattr(signal, "SIGURG", None)  # unused otherwise, and harmless if it arrives late
-
-
-def poll(ready: Callable[[], bool], patience: float = float("inf")) -> bool:
-    """Waits in Python, where signals and a time limit work."""
-    started = time.monotonic()
-    while not ready():
-        waited = time.monotonic() - started
-        if waited >= patience:
-            return False
-        time.sleep(min(0.0005 + waited / 10, 0.25))
-    return True
-
-
-def watch_interval(ranks: int) -> float:
-    """Seconds between a thread's looks at the store, which bounds the load on it."""
-    return 0.2 + ranks / 2000
+_INTERRUPT = getattr(signal, "SIGURG", None)  # nothing else uses this signal, and a late one is harmless
 
 
 class Alarm:
+    """Posts this rank's failure, and watches for that of another rank."""
+
     def __init__(self, store: "dist.Store", rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._interval = watch_interval(size)
-        self._stop = threading.Event()
-        self._heard: str | None = None
-        self._urgent = False
+        self._heard: str | None = None  # the first failure that any rank has posted
+        self._urgent = False  # that failure interrupts this rank
         self._interruptible = False
         self.doing: str | None = None  # while set, a failure here interrupts the others
 
@@ -58,19 +43,12 @@ class Alarm:
 
     @contextmanager
     def armed(self) -> Iterator[None]:
-        watcher = threading.Thread(target=self._watch, name="lightning_data alarm", daemon=True)
-        watcher.start()
         try:
-            with self._interrupts():
+            with watcher_thread("alarm", self._watch), self._interrupts():
                 yield
         except Exception as error:
-            self._stop.set()
-            watcher.join()
             self._explain(error)
             raise
-        finally:
-            self._stop.set()
-            watcher.join()
 
     @contextmanager
     def _interrupts(self) -> Iterator[None]:
@@ -86,7 +64,7 @@ class Alarm:
             signal.signal(_INTERRUPT, previous)
 
     def _explain(self, error: Exception) -> None:
-        """Raises the first failure in place of its consequence here, or posts this one."""
+        """Posts this rank's error. If it is only the consequence of another rank's failure, raises that instead."""
         if isinstance(error, RankFailedError):
             _leave()
             return
@@ -94,7 +72,7 @@ class Alarm:
             _leave()
             raise RankFailedError(self._heard) from error
         if isinstance(error, dist.DistError):
-            return  # a rank died without a word
+            return  # another rank died before it could post its failure
         text = describe_failure(self._rank, self.doing or "its run", error)
         add_note(error, f"Raised on rank {self._rank}.")
         with suppress(RuntimeError):  # the store has gone with its rank
@@ -106,20 +84,20 @@ class Alarm:
             if self.doing and not poll(lambda: self._store.add("failed", 0) >= self._size, _GRACE):
                 _leave()
 
-    def _watch(self) -> None:
+    def _watch(self, stop: threading.Event) -> None:
         with suppress(RuntimeError):  # the store has gone with its rank
             while not self._store.check(["failure"]):
-                if self._stop.wait(self._interval):
+                if stop.wait(self._interval):
                     return
             message = self._store.get("failure").decode()
             self._heard = message[1:]
             self._store.add("heard", 1)
-            if message[0] != "!" or self._stop.wait(_GRACE):
+            if message[0] != "!" or stop.wait(_GRACE):
                 return
             self._urgent = True
             if self._interruptible and _INTERRUPT is not None:
                 signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-            if not self._stop.wait(_STUCK):  # inside a collective that does not notice a lost peer, as NCCL's
+            if not stop.wait(_STUCK):  # inside a collective that does not notice a lost peer, as NCCL's
                 print(f"RankFailedError: {self._heard}", file=sys.stderr, flush=True)
                 os._exit(1)
 

@@ -1,11 +1,12 @@
-"""The interface through which ranks agree, and its form for a rank that is alone."""
+"""Defines how ranks agree. The base class is a rank that is alone."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from lightning_data.ranks.store_exchange import StoreExchange
+from lightning_data.ranks.store_exchange import StoreExchange
 
 T = TypeVar("T")
 
@@ -24,38 +25,48 @@ class Ranks:
 
     rank = 0
     size = 1
-    exchange: "StoreExchange | None" = None
+    exchange: StoreExchange | None = None
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Returns every rank's value, in the order of the ranks."""
         return [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         return value
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        """The maximum of each value over the ranks. Cheap enough for every step."""
+        """Returns the maximum of each value over the ranks. It is cheap enough for every step."""
         return list(values)
 
     def wait(self) -> None:
-        """A barrier without a time limit."""
+        """Waits for all ranks, without a time limit."""
 
     def collect(self, key: str, value: T, patience: float) -> list[T | None]:
         """Gives rank 0 the values of the ranks that call with this key in time. Any subset of ranks may call."""
         return [value]
 
     def all_came(self, key: str, patience: float) -> bool:
-        """Whether all ranks call with this key in time. Any subset may call, and all get the same answer."""
+        """Returns whether all ranks call with this key in time. Any subset may call, and all get the same answer."""
         return True
 
     def tally(self, key: str, member: str) -> int | None:
-        """Local. Adds to a set that ranks with a store have in common. Returns its size, unless it had this member."""
-        members = vars(self).setdefault("_tallies", {}).setdefault(key, set())
-        return None if member in members else members.add(member) or len(members)
+        """Adds to a set that ranks with a store share, and returns its size, or None if it already had the member.
+
+        A rank may call this alone.
+        """
+        members = self._tallies[key]
+        if member in members:
+            return None
+        members.add(member)
+        return len(members)
+
+    @cached_property
+    def _tallies(self) -> dict[str, set[str]]:
+        return defaultdict(set)
 
     @contextmanager
     def watching_collectives(self, listener: Callable[[int | None], None]) -> Iterator[bool]:
-        """Local. Tells the listener before user code communicates. Yields whether that can be seen."""
+        """Calls the listener before user code on this rank communicates. Yields whether it can see that."""
         yield False
 
     @contextmanager
@@ -65,15 +76,15 @@ class Ranks:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The scope of a run, in which a rank learns of another's failure."""
+        """Within the block, tells the other ranks if this one fails, and learns of their failures."""
         yield
 
     def setting_up(self, doing: str | None) -> None:
-        """Local. Until called with None, a failure of this rank stops the others at once."""
+        """Makes a failure of this rank stop the others at once, until it is called with None. It is no collective."""
 
     def close(self) -> None:
-        """Local. Ends the run's agreements."""
+        """Closes this rank's connections. It waits for no other rank, and does nothing in a forked child."""
 
     def __reduce__(self) -> tuple[type["Ranks"], tuple[()]]:
-        """A copy takes no part in the run."""
+        """Pickles as a rank that is alone, since a copy takes no part in the run."""
         return Ranks, ()

@@ -1,4 +1,4 @@
-"""Tells of each collective that this thread is about to begin, from whatever code and on whatever backend.
+"""Calls a listener before each collective that this thread begins, from any code and on any backend.
 
 All of ``torch.distributed`` goes through the ``c10d`` operators. A kernel at their ``BackendSelect`` key runs before
 the backend's own, and unlike a ``TorchDispatchMode`` it costs other operators nothing and leaves compiled code alone.
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves  # torch's own way through nested li
 
 from lightning_data.order.keys import derive_seed
 
-# For each, the argument whose sizes must be the same on all ranks.
+# For each operator, the position of the argument whose sizes must be the same on all ranks.
 _COLLECTIVES = {
     **dict.fromkeys(["allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "scatter_"], 0),
     **dict.fromkeys(["allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_", "allgather_coalesced_"], 0),
@@ -45,7 +45,7 @@ def watching_collectives(listener: Listener) -> Iterator[None]:
     finally:
         _listeners.remove(entry)
         if not _listeners:
-            _library.clear()  # which takes its kernels out again
+            _library.clear()  # freeing the library removes its kernels
 
 
 def _kernel(name: str, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:

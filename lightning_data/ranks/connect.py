@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_data.order.keys import derive_seed
-from lightning_data.ranks.alarm import poll
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.distributed import DistributedRanks, default_store, is_initialized
+from lightning_data.ranks.polling import poll
 from lightning_data.ranks.through_strategy import StrategyRanks
 
 
@@ -72,7 +72,7 @@ def _agree_on_name(members: list[int]) -> str:
 
 
 def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:
-    """Rank and number of replicas. A strategy that drives several devices from one process splits nothing."""
+    """Returns the data-parallel rank and size. They are 0 and 1 if one process drives all of the devices."""
     kwargs = getattr(strategy, "distributed_sampler_kwargs", None)
     size = getattr(strategy, "world_size", 1)
     if not kwargs or not (distributed or size > 1):

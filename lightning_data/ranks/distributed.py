@@ -1,4 +1,4 @@
-"""Agreement through ``torch.distributed``.
+"""Lets ranks agree through ``torch.distributed``.
 
 Collectives go through a gloo group of our own, which costs no GPU synchronisation. Whatever must not hang goes through
 the store instead.
@@ -13,12 +13,13 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from lightning_data.ranks.alarm import Alarm, poll
+from lightning_data.ranks.alarm import Alarm
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.collectives import Listener, watching_collectives
 from lightning_data.ranks.gloo import GlooGroup
 from lightning_data.ranks.local_all_reduce import LocalAllReduce, connect_locally
 from lightning_data.ranks.network import reachable_interface
+from lightning_data.ranks.polling import poll
 from lightning_data.ranks.store_exchange import StoreExchange
 
 T = TypeVar("T")
@@ -39,14 +40,15 @@ class DistributedRanks(Ranks):
         """Connects the members of ``group``. ``name`` is the same on all of them, and new to the store."""
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         timeout = timeout or dist.default_pg_timeout
+        seconds = timeout.total_seconds()
         self._pid = os.getpid()
         self._store = dist.PrefixStore(f"lightning_data/{name}", default_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
-        self.exchange = StoreExchange(self._store, self.rank, self.size, timeout.total_seconds(), self._alarm)
+        self.exchange = StoreExchange(self._store, self.rank, self.size, seconds, self._alarm.raise_if_heard)
         with reachable_interface(self.exchange):
             self._gloo = GlooGroup(dist.PrefixStore("gloo", self._store), self.rank, self.size, timeout)
         self._waits = 0
-        self._local = connect_locally(self, timeout.total_seconds())
+        self._local = connect_locally(self, seconds)
 
     def gather(self, value: T) -> list[T]:
         return self._gloo.gather(value)

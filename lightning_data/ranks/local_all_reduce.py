@@ -1,4 +1,4 @@
-"""The per-step agreement of ranks that are all on one machine: each tells rank 0 over a socket, and rank 0 answers.
+"""Reduces integers over the ranks of one machine: each sends its own to rank 0 over a socket, and rank 0 answers.
 
 A gloo collective takes several rounds, each through two more threads, which wait for a core when all cores are busy.
 """
@@ -50,7 +50,7 @@ class LocalAllReduce:
 
 
 def connect_locally(ranks: Ranks, timeout: float) -> LocalAllReduce | None:
-    """A collective. None on all ranks if any cannot reach rank 0, as from another node."""
+    """Connects each rank to rank 0. Returns None on all ranks if one cannot, as on another node. A collective."""
     if sys.platform != "linux" or ranks.size == 1:
         return None
     with ExitStack() as stack:

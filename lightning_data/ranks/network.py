@@ -41,9 +41,9 @@ def reachable_interface(exchange: StoreExchange) -> Iterator[None]:
 
 
 def _routed_interface(exchange: StoreExchange) -> str | None:
-    """The one that leads to ``MASTER_ADDR``. On the master, whose name may be loopback, to another host."""
+    """Returns the interface that leads to ``MASTER_ADDR``. On the master itself, it is the one to another host."""
     own = _address_towards(os.environ.get("MASTER_ADDR"))
-    outward = [each for each in exchange.exchange("addresses", own) if each and not ip_address(each).is_loopback]
+    outward = [each for each in exchange.gather("addresses", own) if each and not ip_address(each).is_loopback]
     if outward and own not in outward:
         own = _address_towards(outward[0])
     return next(
@@ -52,7 +52,7 @@ def _routed_interface(exchange: StoreExchange) -> str | None:
 
 
 def _address_towards(host: str | None) -> str | None:
-    """Connecting a datagram socket asks for the route, and sends nothing."""
+    """Returns this host's address on the route to ``host``. Connecting a datagram socket sends nothing."""
     with suppress(OSError):  # the name is unknown
         for family, kind, _, _, address in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)) if host else ():
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -62,7 +62,7 @@ def _address_towards(host: str | None) -> str | None:
 
 
 def _check_connections(exchange: StoreExchange, interface: str | None) -> None:
-    """Each rank calls the next. All raise if one cannot."""
+    """Lets each rank connect to the next one, and raises on all ranks if any cannot."""
     fault, place = "", None
     with ExitStack() as stack:
         try:
@@ -70,15 +70,15 @@ def _check_connections(exchange: StoreExchange, interface: str | None) -> None:
         except OSError as error:
             fault = f"rank {exchange.rank} cannot listen on the interface {interface!r} ({error})"
         following = (exchange.rank + 1) % exchange.size
-        if target := exchange.exchange("listening", place)[following]:
+        if target := exchange.gather("listening", place)[following]:
             try:
                 socket.create_connection(tuple(target), _PATIENCE).close()
             except OSError as error:
                 fault = fault or f"rank {exchange.rank} cannot reach rank {following} at {target[0]} ({error})"
-        faults = list(filter(None, exchange.exchange("faults", fault)))
+        faults = list(filter(None, exchange.gather("faults", fault)))
     if faults:
         with suppress(RuntimeError):  # the store lives in a process that is about to raise, once all have read it
-            exchange.exchange("told", None)
+            exchange.gather("told", None)
         raise ConnectionError(f"The ranks cannot connect to each other: {'; '.join(faults[:4])}. {_CURE}")
 
 

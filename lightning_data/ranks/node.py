@@ -1,4 +1,4 @@
-"""Which ranks share this machine, for code that user hooks call without a Trainer at hand."""
+"""Tells which ranks share this machine. `share` asks here, since users call it without a Trainer."""
 
 import os
 import secrets
@@ -22,8 +22,8 @@ class Node:
     name: str = ""  # the same on all local ranks, and on no other node or job
     ranks: int = 1
     rank: int = 0  # global, for messages
-    calls: Counter[str] = field(default_factory=Counter)
-    over: threading.Event = field(default_factory=threading.Event)
+    calls: Counter[str] = field(default_factory=Counter)  # how often this rank has made each call of `share`
+    over: threading.Event = field(default_factory=threading.Event)  # set when the run ends
 
 
 # A context variable, because ranks can be threads of one process.
@@ -50,6 +50,6 @@ def current_node() -> Node:
 
 @cache
 def _launched_node(job: str) -> Node:
-    """Outside a Trainer, as in Fabric. Without a launcher's word, a node is a machine and may hold every rank."""
+    """Describes the node outside a Trainer. Unless a launcher's variables say more, every rank may be on it."""
     index = os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0"))
     return Node(f"{job}/{index}", int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), dist.get_rank())

@@ -2,42 +2,38 @@
 
 import threading
 
-from lightning_data.ranks.store_exchange import StoreExchange
+from lightning_data.ranks.store_exchange import Rounds, StoreExchange
 
 _TAKEN = -1
 
 
 class SkippedSteps:
-    """Without a ``exchange`` it cannot tell, and takes all ranks to agree."""
+    """Counts this rank's steps. Without an ``exchange`` it cannot ask the other ranks, and assumes that they agree."""
 
     def __init__(self, exchange: StoreExchange | None = None) -> None:
-        self._exchange, self._lock = exchange, threading.Lock()
-        self._steps = self._round = 0
-        self._answered = False
+        self._rounds = Rounds(exchange, "skips") if exchange else None
+        self._lock = threading.Lock()
+        self._steps = 0
 
     def take(self) -> None:
         self._steps += 1
 
     def skip(self) -> bool:
-        """Waits until every rank has come to this step. Returns whether all skip it."""
-        if self._exchange is None:
+        """Waits until every rank has come to this step, and returns whether all skip it."""
+        if self._rounds is None:
             return True
         with self._lock:
-            self._answer(self._exchange, self._steps)
-            alike = set(self._exchange.read(f"skips/{self._round}")) == {self._steps}
-            self._steps, self._round, self._answered = self._steps + 1, self._round + 1, False
-        return alike
+            self._rounds.answer(self._steps)
+            all_skip = set(self._rounds.answers()) == {self._steps}
+            self._rounds.advance()
+            self._steps += 1
+        return all_skip
 
     def answer_others(self) -> None:
-        """For the exchange's thread."""
-        if self._exchange is not None and self._lock.acquire(blocking=False):
+        """Tells a rank that skips a step if this rank has taken it. The exchange's thread calls this."""
+        if self._rounds is not None and self._lock.acquire(blocking=False):
             try:
-                if (skipped := self._exchange.first(f"skips/{self._round}")) is not None and self._steps > skipped:
-                    self._answer(self._exchange, _TAKEN)
+                if (skipped := self._rounds.first_answer()) is not None and self._steps > skipped:
+                    self._rounds.answer(_TAKEN)
             finally:
                 self._lock.release()
-
-    def _answer(self, exchange: StoreExchange, step: int) -> None:
-        if not self._answered:
-            self._answered = True
-            exchange.post(f"skips/{self._round}", step)

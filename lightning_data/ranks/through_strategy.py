@@ -1,4 +1,4 @@
-"""Agreement through a strategy's own collectives, for ranks without ``torch.distributed``, as on XLA."""
+"""Lets ranks agree through a strategy's own collectives where there is no ``torch.distributed``, as on XLA."""
 
 import pickle
 import struct
@@ -22,20 +22,22 @@ class StrategyRanks(Ranks):
         self.rank, self.size = rank, size
         self._all_gather = all_gather
 
-    def _exchange(self, data: bytes) -> list[bytes]:
-        """Every rank's bytes. All give equally many, in whole words of 32 bits: what every device can send."""
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
+        """Returns every rank's bytes. All must give equally many, in words of 32 bits, which any device can send."""
         words = torch.frombuffer(bytearray(data), dtype=torch.int32)
         rows = self._all_gather(words).cpu().reshape(self.size, -1)  # some strategies stack, some concatenate
         return [row.numpy().tobytes() for row in rows]
 
     def gather(self, value: T) -> list[T]:
-        """Every collective waits for the device, so a small value takes only one."""
+        """Gathers small values in one collective and others in two, as each collective waits for the device."""
         data = pickle.dumps(value)
         message = _LENGTH.pack(len(data)) + data
-        rows = self._exchange(message[:_SMALL].ljust(_SMALL, b"\0"))
+        rows = self._gather_bytes(message[:_SMALL].ljust(_SMALL, b"\0"))
         longest = _LENGTH.size + max(_LENGTH.unpack_from(row)[0] for row in rows)
         if longest > _SMALL:
-            rows = self._exchange(message.ljust(1 << longest.bit_length(), b"\0"))  # XLA compiles once for each shape
+            rows = self._gather_bytes(
+                message.ljust(1 << longest.bit_length(), b"\0")
+            )  # XLA compiles once for each shape
         return [pickle.loads(row[_LENGTH.size :]) for row in rows]
 
     def broadcast(self, value: T, source: int = 0) -> T:
@@ -44,7 +46,7 @@ class StrategyRanks(Ranks):
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         if not values:
             return []
-        rows = self._exchange(np.array(values, np.int64).tobytes())
+        rows = self._gather_bytes(np.array(values, np.int64).tobytes())
         return np.max([np.frombuffer(row, np.int64) for row in rows], axis=0).tolist()
 
     def wait(self) -> None:

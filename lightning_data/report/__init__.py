@@ -1,1 +1,1 @@
-"""What happened to the data: counters that iterators write, and the table that reads them."""
+"""Reports what happened to the data. Iterators write counters, and a table shows them."""

@@ -1,24 +1,25 @@
-"""Says when a rank has waited long for a batch, before the others' collective times out and hides the cause."""
+"""Warns when a rank has waited long for a batch, before the others' collective times out and hides the cause."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from time import perf_counter
 
+from lightning_data.ranks.polling import watcher_thread
 from lightning_data.report.stats import LoaderStats
 
 _PATIENCE = 60.0  # seconds, or a third of the collectives' time-out if that is less
 
-Watched = tuple[LoaderStats, Callable[[], str]]  # a loader's counters, and what names the batch that is due
+Watched = tuple[LoaderStats, Callable[[], str]]  # a loader's counters, and a function that names the batch that is due
 
 
-@contextmanager
-def warning_of_long_waits(loaders: Callable[[], Iterable[Watched]], rank: int, timeout: float | None) -> Iterator[None]:
+def warning_of_long_waits(
+    loaders: Callable[[], Iterable[Watched]], rank: int, timeout: float | None
+) -> AbstractContextManager[None]:
     patience = min(_PATIENCE, timeout / 3) if timeout else _PATIENCE
-    stop = threading.Event()
 
-    def watch() -> None:
+    def watch(stop: threading.Event) -> None:
         told: dict[str, float] = {}
         while not stop.wait(patience / 4):
             for stats, waiting_for in loaders():
@@ -32,10 +33,4 @@ def warning_of_long_waits(loaders: Callable[[], Iterable[Watched]], rank: int, t
                         stacklevel=1,
                     )
 
-    watcher = threading.Thread(target=watch, name="lightning_data waits", daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        watcher.join()
+    return watcher_thread("waits", watch)

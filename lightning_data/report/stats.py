@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Split(Enum):
-    """How a loader is divided among ranks, and why. Programs rely on the first in the report; the second is prose."""
+    """How a loader is divided among ranks. Each value holds the report's stable ``split`` and its ``reason``."""
 
     ALONE = "none", "one device"
     SAMPLES = "samples", "by samples"
@@ -24,7 +24,7 @@ class Split(Enum):
 
 
 class SourceCounts:
-    """The samples that each source of a mix has given. ``sizes`` is by their names, with None for one of no length."""
+    """Counts the samples from each source of a mix. ``sizes`` maps each source's name to its length, or to None."""
 
     def __init__(self, sizes: Mapping[Any, int | None]) -> None:
         self.sizes, self.samples = sizes, np.zeros(len(sizes), np.int64)
@@ -40,7 +40,7 @@ class LoaderStats:
     workers: int = 0
     stream: bool = False
     sharded: bool = False
-    workers_repeat: bool = False  # each of them reads the whole stream
+    workers_repeat: bool = False  # each worker reads the whole stream
     passes: int = 0
     batches: int = 0
     samples: int = 0
@@ -49,14 +49,14 @@ class LoaderStats:
     dropped_exact: bool = True
     replaced: int = 0
     waited: float = 0.0
-    starting: float = 0.0  # of that, for workers to start and give their first batches
+    starting: float = 0.0  # the part of `waited` in which workers started and loaded their first batches
     waiting_since: float | None = None
     elapsed: float = 0.0
     sources: SourceCounts | None = None
     bad_samples: list[Any] = field(default_factory=list)  # their indices
 
     def mixes(self, sizes: Mapping[Any, int | None]) -> None:
-        """Counts run on over a reload that gives the same sources."""
+        """Starts counting the samples of these sources. The counts go on if a reload gives the same sources."""
         if self.sources is None or self.sources.sizes != sizes:
             self.sources = SourceCounts(sizes)
 

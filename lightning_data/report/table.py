@@ -1,4 +1,4 @@
-"""The rows of the report, their advice, and the table that they print as."""
+"""Builds the rows of the report with their advice, and prints them as a table."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _COLUMNS = ("loader", "split", "samples", "repeated", "dropped", "replaced", "wa
 
 
 class Report(list[dict[str, Any]]):
-    """One plain dict for each stage and loader. Prints as a table."""
+    """A list with one plain dict for each stage and loader, which prints as a table."""
 
     def __str__(self) -> str:
         if not self:
@@ -61,7 +61,7 @@ def _details(row: dict[str, Any]) -> Iterator[str]:
         passes = "" if each["passes"] is None else f", {each['passes']:.2f} passes"
         yield f"{row['name']}, source {each['source']!r}: {each['samples']} samples{passes}"
     if bad:
-        more = f" and {len(bad) - _LISTED} more" * (len(bad) > _LISTED)
+        more = f" and {len(bad) - _LISTED} more" if len(bad) > _LISTED else ""
         yield f"{row['name']}, bad samples: {', '.join(map(repr, bad[:_LISTED]))}{more}"
 
 
@@ -96,15 +96,16 @@ def summarise(
     options: DataOptions,
     local_ranks: int,
 ) -> dict[str, Any]:
-    """``by_rank`` has each rank's, with its data-parallel rank. Ranks that share a model count once."""
-    replicas = list(dict(reversed(by_rank)).values())
+    """Builds a loader's row from each rank's data-parallel rank and counters. Ranks of one replica count once."""
+    first = by_rank[0][1]
+    replicas = list(dict(reversed(by_rank)).values())  # the first rank of each
     row: dict[str, Any] = {
         "stage": stage,
         "loader": loader,
-        "name": by_rank[0][1].name,
+        "name": first.name,
         "ranks": list(ranks),
-        "split": by_rank[0][1].split.value[0],
-        "reason": by_rank[0][1].split.value[1],
+        "split": first.split.value[0],
+        "reason": first.split.value[1],
         "samples": sum(stats.samples for stats in replicas),
         "repeated": sum(stats.repeated for stats in replicas),
         "dropped": sum(stats.dropped for stats in replicas),
@@ -115,12 +116,12 @@ def summarise(
         "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],
         "startup_share": [wait_share(stats.starting, stats.elapsed) for _, stats in by_rank],
     }
-    if by_rank[0][1].split is Split.SAME:
+    if first.split is Split.SAME:
         row["repeated"] = sum(stats.samples for stats in replicas[:-1])
-    elif by_rank[0][1].split in (Split.OFF, Split.DISAGREES):
+    elif first.split in (Split.OFF, Split.DISAGREES):
         row["repeated"] = None  # only the user knows whether the ranks overlap
-    if by_rank[0][1].workers_repeat and row["repeated"] is not None:
-        row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // by_rank[0][1].workers
+    if first.workers_repeat and row["repeated"] is not None:
+        row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // first.workers
     slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
     return {**row, "advice": _advice(row, slowest, options, local_ranks)}
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data.ranks.alarm import poll
+from lightning_data.ranks.polling import poll
 
 _RUNNING = 2**16  # in place of an exit code
 _LOOK_EVERY = 1.0  # seconds
