@@ -2,8 +2,6 @@
 
 import codecs
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -30,18 +28,10 @@ _PLAIN: list[Any] = [
 
 
 def load_plain(data: bytes) -> Any:
-    allowed = serialization.get_safe_globals()  # leaving the block would take the user's own away too
-    with getattr(serialization, "safe_globals", _safe_globals)([each for each in _PLAIN if each not in allowed]):
-        return torch.load(io.BytesIO(data), weights_only=True)
-
-
-@contextmanager
-def _safe_globals(more: list[Any]) -> Iterator[None]:
-    """For torch 2.4."""
-    before = list(serialization.get_safe_globals())
-    serialization.add_safe_globals(more)
+    allowed = list(serialization.get_safe_globals())  # torch's own block for this would remove the user's entries too
+    serialization.add_safe_globals(_PLAIN)
     try:
-        yield
+        return torch.load(io.BytesIO(data), weights_only=True)
     finally:
         serialization.clear_safe_globals()
-        serialization.add_safe_globals(before)
+        serialization.add_safe_globals(allowed)

@@ -25,7 +25,10 @@ class RandomState(NamedTuple):
             module.set_rng_state(self.device, device)
 
     def same_as(self, other: "RandomState | None") -> bool:
-        return other is not None and fingerprint(self) == fingerprint(other)
+        return other is not None and self.host.python == other.host.python and self._digest() == other._digest()
+
+    def _digest(self) -> int:
+        return fingerprint([self.host.torch, self.host.numpy, self.device])
 
     def encode(self, device: torch.device) -> dict[str, Any]:
         on_device = {} if self.device is None else {device.type: to_text(self.device.numpy().tobytes())}

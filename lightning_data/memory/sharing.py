@@ -1,4 +1,4 @@
-"""`share`: build a dataset once per node."""
+"""Defines `share`, which builds a dataset once per node."""
 
 import ctypes
 import gc
@@ -66,11 +66,12 @@ def share(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def _random_states() -> tuple[Any, ...]:
+    """Reads the global generators. `RngState.take` would discard NumPy's spare normal draw, which is the user's."""
     return torch.get_rng_state(), np.random.get_state(), random.getstate()
 
 
 def _receive(fd: int) -> Any:
-    """A generator that was in the builder's state moves on with it, as if this rank had called the factory too."""
+    """Returns the factory's result, and advances each global generator that was in the same state as the builder's."""
     result, draws = unpack(fd)
     setters: list[Any] = [torch.set_rng_state, np.random.set_state, random.setstate]
     for setter, own, before, after in zip(setters, _random_states(), *pickle.loads(draws), strict=True):
@@ -80,17 +81,18 @@ def _receive(fd: int) -> Any:
 
 
 def _identity(value: Any, depth: int = 5) -> str:
-    """Tells calls apart, so that ranks that ask for different data never get each other's."""
+    """Describes a factory or an argument, so that ranks that ask for different data do not get each other's."""
     if value is None or isinstance(value, _SIMPLE):
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         return str(fingerprint(value))
     if isinstance(value, Enum):
         return str(value)
-    name = getattr(value, "__qualname__", type(value).__qualname__)
+    name = f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', type(value).__qualname__)}"
     parts: list[Any] = []
     if isinstance(value, FunctionType):
-        name += f":{value.__code__.co_firstlineno}"
+        code = value.__code__
+        name += f":{fingerprint([code.co_firstlineno, code.co_code, code.co_names, code.co_consts])}"
     if isinstance(value, partial | MethodType | FunctionType | list | tuple):
         parts = [part for _, part in members(value)]
     elif isinstance(value, Mapping):

@@ -75,7 +75,7 @@ class Mix:
         return np.cumsum([0, *self.sizes], dtype=np.int64)[:-1]
 
     def after(self, earlier: "Mix | None", epoch: int) -> "Mix":
-        """Returns this mix in the place of ``earlier`` from ``epoch`` on. Sources of unchanged index and size go on."""
+        """Puts this mix in the place of ``earlier`` from ``epoch`` on. Sources of the same index and size go on."""
         if earlier is None or epoch < earlier.since:
             return replace(self, since=0, given=())
         if replace(self, since=earlier.since, given=earlier.given) == earlier:

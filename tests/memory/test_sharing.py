@@ -1,6 +1,8 @@
 """A dataset is built once on a node and held in memory once."""
 
+import cmath
 import copy
+import math
 import os
 import pickle
 import resource
@@ -226,6 +228,17 @@ def test_arguments_of_any_type_tell_calls_apart():
     def loader():
         for argument in ({get_rank()}, date(2020, 1, 1 + get_rank()), Slotted(get_rank())):
             note("calls", same=share(repr, argument) == repr(argument))
+        return DataLoader(Ids(2))
+
+    trainer().fit(Recorder(), loader)
+    assert [record["same"] for record in notes("calls")] == [True] * 6
+
+
+def test_functions_of_one_name_and_line_are_told_apart():
+    def loader():
+        for factories in ((lambda: 0, lambda: 1), (lambda: set(), lambda: frozenset()), (math.sqrt, cmath.sqrt)):
+            factory, arguments = factories[get_rank()], [4] if math.sqrt in factories else []
+            note("calls", same=repr(share(factory, *arguments)) == repr(factory(*arguments)))
         return DataLoader(Ids(2))
 
     trainer().fit(Recorder(), loader)
