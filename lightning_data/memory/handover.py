@@ -21,7 +21,7 @@ _TELLING = 3.0  # seconds for which a failed builder stays to tell the others
 
 
 def once_per_node(node: Node, key: str, build: Callable[[], int], describe: Callable[[Exception], str]) -> int:
-    """A descriptor of the file that one call of ``build`` on this node made."""
+    """Returns a descriptor of the file that one call of ``build`` on this node made."""
     address = b"\0lightning_data/" + hashlib.sha256(f"{node.name}/{key}".encode()).hexdigest().encode()
     while True:
         server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
