@@ -86,7 +86,7 @@ class Mix:
         return replace(self, since=epoch, given=tuple(counts.get(each, 0) for each in enumerate(self.sizes)))
 
     def offsets(self, epochs: int) -> Indices:
-        """Returns each source's offset from its whole groups. Samples that an epoch's end cuts off a group come next."""
+        """Returns each source's offset from its whole groups. What an epoch's end cuts off a group comes next."""
         cut, given = -self.length % self.group_size, np.array(self.given or [0] * len(self.sizes), np.int64)
         return given - cut * _teams_of(self.shares).lasts(self.groups, epochs) if cut else given
 
