@@ -1,4 +1,4 @@
-"""The generators that a model draws from."""
+"""Saves and restores the generators that a model draws from: the global ones, and that of its device."""
 
 from functools import cache
 from typing import Any, NamedTuple
