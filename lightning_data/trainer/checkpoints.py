@@ -32,6 +32,8 @@ class CheckpointsMixin(CheckpointsBase):
         checkpoint = super().dump_checkpoint(weights_only)
         if state is not None and "loops" in checkpoint:
             checkpoint["loops"][envelope.KEY] = state
+            if adapter.epoch_loop.stopper_states and fit.tracker is not None and fit.tracker.inside_window():
+                checkpoint["callbacks"].update(adapter.epoch_loop.stopper_states)  # those validations will run again
         return checkpoint
 
     def restore(self, *args: Any, **kwargs: Any) -> None:

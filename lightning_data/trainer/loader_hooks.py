@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lightning_data.connector.sources import EarlyBuilds, Passed, is_factory
@@ -89,17 +89,22 @@ class LoaderHooks:
                 f" `{type(source.instance).__name__}` has none. Add `def {source.name}(self):` to it, or call"
                 f" `trainer.{method}(model, {argument}=loader)`."
             )
-        with ExitStack() as stack:
-            stack.enter_context(adapter.run.seeds.noting())
-            if reloads := adapter.reloads_every and method == "fit":
-                stack.enter_context(adapter.run.epoch_calls.watching_new_datasets())
-            combined = self._combined(call(), stage)
-            members = [Passed(member)() for member in combined.flattened]
-        if reloads:
-            self._leave_unseen_alone(members, origin)
+        with adapter.run.seeds.noting():
+            combined = self._combined(self._watched(call) if fresh else call(), stage)
+            members = [self._watched(member) if is_factory(member) else member for member in combined.flattened]
         return Given(combined, members, origin, fresh)
 
-    def _leave_unseen_alone(self, loaders: list[Any], origin: str) -> None:
+    def _watched(self, build: Callable[[], Any]) -> Any:
+        """Runs code of the user's that builds loaders, and notes its calls of ``set_epoch`` on new datasets."""
+        if self._adapter.trainer.state.fn != "fit":  # nothing else sets a dataset's epoch
+            return build()
+        with self._adapter.run.epoch_calls.watching_new_datasets():
+            loaders = build()
+        if self._adapter.reloads_every:
+            self._leave_unseen_alone(loaders)
+        return loaders
+
+    def _leave_unseen_alone(self, loaders: Any) -> None:
         """Leaves the epoch of a dataset to the user if its class is so new that their call would have gone unseen."""
         run, datasets = self._adapter.run, find(loaders, is_epoch_listener, _leads_to_datasets).values()
         for outer in datasets:
@@ -109,8 +114,8 @@ class LoaderHooks:
             if (kind := (type(dataset).__qualname__, "unseen")) not in run.warned:
                 run.warned.add(kind)
                 self._adapter.lightning.warn(
-                    f"The class `{type(dataset).__name__}` was defined or imported while the loader {origin} was being"
-                    " built, so the Trainer cannot tell whether you have called its `set_epoch`, and does not call it."
+                    f"The class `{type(dataset).__name__}` was defined or imported while its loader was being built,"
+                    " so the Trainer cannot tell whether you have called its `set_epoch`, and does not call it."
                     " Define or import the class before `fit`."
                 )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightning_data.checkpoint import envelope
-from lightning_data.checkpoint.format import RankRecord, RunRecord
+from lightning_data.checkpoint.format import RankRecord, ResumePhase, RunRecord
 from lightning_data.checkpoint.tracker import ResumePoint, Tracker
 from lightning_data.loaders.context import Stage
 from lightning_data.randomness.run_seeds import RunSeeds
@@ -29,7 +29,9 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
     if gather:
         records = run.ranks.gather(own)
     elif adapter.running:
-        key = f"state/{point.phase.value}/{counters.epoch}/{counters.total_batches}"
+        # Ranks may differ on whether a validation by the clock is due, and must still find each other's records.
+        by_clock = adapter.validates_by_time and point.phase is ResumePhase.VALIDATION
+        key = f"state/{(ResumePhase.STEP_END if by_clock else point.phase).value}/{counters.epoch}/{counters.total_batches}"
         records = run.ranks.collect(key, own, 0.0 if cause else _PATIENCE)
     else:
         records = [own if rank == trainer.global_rank else None for rank in range(trainer.world_size)]

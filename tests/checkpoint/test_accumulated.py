@@ -6,7 +6,7 @@ import torch
 import torchmetrics as tm
 from torch.utils.data import DataLoader
 
-from tests.kit import Ids, Recorder, note, notes, save_every, trainer, warned
+from tests.kit import Ids, Recorder, Validating, note, notes, save_every, seen, trainer, warned
 
 
 class Logs(Recorder):
@@ -196,3 +196,16 @@ def test_states_that_cannot_be_merged_over_ranks_warn():
     fit(Pearson("whole"), 2)
     fit(Pearson("resumed"), 1, 2)
     assert len(warned("cover only the batches since the resume")) == 1
+
+
+def test_early_stopping_counts_a_validation_that_runs_again_once():
+    class Stalls(Validating):
+        def on_validation_epoch_end(self):
+            self.log("score", 1.0)
+
+    for tag, path in (("whole", None), ("run", "whole/step=1.ckpt")):
+        saver = pl.callbacks.ModelCheckpoint(tag, "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+        callbacks = [saver, pl.callbacks.EarlyStopping("score", patience=3)]
+        run = trainer(1, accumulate_grad_batches=3, val_check_interval=2, callbacks=callbacks)
+        run.fit(Stalls(tag), DataLoader(Ids(12)), DataLoader(Ids(1)), ckpt_path=path)
+    assert seen(stage="train") == seen("whole", stage="train")[3:] == [3, 4, 5, 6, 7]

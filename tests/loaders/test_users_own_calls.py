@@ -347,3 +347,11 @@ def test_ddp_on_one_device_has_a_distributed_sampler_as_on_stock():
         Recorder(), DataLoader(Ids(12), 4, True)
     )
     assert seen(epoch=0) == seen(epoch=1) != list(range(12)) and list(map(len, batches())) == [2] * 6 + [3] * 4
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_samplers_epoch_is_the_users_under_overfit_batches_too(ranks):
+    callbacks = at_epoch_start(lambda run: run.train_dataloader.sampler.set_epoch(run.current_epoch))
+    run = trainer(ranks, max_epochs=3, overfit_batches=1, callbacks=callbacks)
+    run.fit(Recorder(), DataLoader(Ids(99), 2 // ranks, sampler=Rotates()))
+    assert by_epoch() == [[0, 1], [4, 5], [8, 9]]

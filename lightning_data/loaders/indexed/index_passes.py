@@ -67,16 +67,17 @@ class IndexPasses(Passes):
         self._samplers.watch(samplers_in(self._decoy, self.order.source.whole))
         calls.epoch_starts([self, *self._samplers.parts])
         if calls.of_user(self) is None:
-            self._call_set_epoch(epoch)
+            self._call_set_epoch(epoch, by_user=False)
 
     def set_users_epoch(self, epoch: int) -> None:
         """Serves ``loader.sampler.set_epoch`` on the rank's copy."""
         self._context.epoch_calls.forget(self._samplers.parts)
         self._context.epoch_calls.note(self, epoch)
-        self._call_set_epoch(epoch)
+        self._call_set_epoch(epoch, by_user=True)
 
-    def _call_set_epoch(self, epoch: int) -> None:
-        self.seeds = replace(self.seeds, sampler=self.order.call_set_epoch(self._samplers.parts, self.seeds, epoch))
+    def _call_set_epoch(self, epoch: int, by_user: bool) -> None:
+        start = self.order.call_set_epoch(self._samplers.parts, self.seeds, epoch, by_user)
+        self.seeds = replace(self.seeds, sampler=start)
 
     def with_users_epoch(self, seeds: EpochSeeds) -> EpochSeeds:
         """Returns the seeds with the epoch that the user's code has set on a sampler, if it has set one."""

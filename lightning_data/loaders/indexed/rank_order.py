@@ -152,10 +152,10 @@ class RankOrder:
 
     # Running its sampler.
 
-    def call_set_epoch(self, samplers: list[Any], seeds: EpochSeeds, epoch: int) -> SamplerStart:
+    def call_set_epoch(self, samplers: list[Any], seeds: EpochSeeds, epoch: int, by_user: bool) -> SamplerStart:
         """Calls it under the random states of the epoch's first pass, which goes on from what the call has drawn."""
         run = self._new_run(self.sampler, replace(seeds, sampler=SamplerStart(epoch)), 0)
-        self._call_set_epoch(run, samplers, epoch)
+        self._call_set_epoch(run, samplers, 0 if self.context.overfit and not by_user else epoch)
         return run.as_start(epoch)
 
     def _call_set_epoch(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
@@ -166,7 +166,7 @@ class RankOrder:
             with run.isolated():
                 calls.call_set_epoch(fixed, 0)
                 others = [each for each in listeners if all(each is not ours for ours in fixed)]
-                calls.call_set_epoch(others, 0 if self.context.overfit else epoch)
+                calls.call_set_epoch(others, epoch)
 
     def seed_our_samplers(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> None:
         for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
@@ -191,7 +191,7 @@ class RankOrder:
         """Returns a run of a copy of the sampler, which has been told ``epoch``."""
         twin = trial_copy(self.sampler, self.dataset, seeds.held, lean)
         run = self._new_run(twin, seeds, 0)
-        self._call_set_epoch(run, samplers_in(twin), epoch)
+        self._call_set_epoch(run, samplers_in(twin), 0 if self.context.overfit else epoch)
         return run
 
     def prefix(self, seeds: EpochSeeds) -> int:

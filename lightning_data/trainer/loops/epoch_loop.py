@@ -103,6 +103,7 @@ class EpochLoopMixin(EpochLoopBase):
     _validated_at = -1
     _fetches_plainly = False  # no code of the user's runs between a step's start and its batch, but in our scopes
     _step: Any = None
+    stopper_states: dict[str, Any] | None = None  # of `EarlyStopping`, before it ran inside this accumulation window
     _numbered = False  # `_step` takes `batch_idx`
 
     def run(self, data_fetcher: Any) -> None:
@@ -187,6 +188,8 @@ class EpochLoopMixin(EpochLoopBase):
 
     def advance(self, data_fetcher: Any) -> None:
         opens_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0
+        if opens_window:
+            self.stopper_states = None
         if (random := self._tracker.step_starting(opens_window)) is not None and self._fetches_plainly:
             expect_no_draws(random.host)  # saves the fetch from taking it again
         try:
@@ -269,14 +272,11 @@ class EpochLoopMixin(EpochLoopBase):
         return (batch + 1) % trainer.val_check_batch == 0
 
     def validation_is_scheduled(self) -> bool:
-        """Whether this step is followed by a validation in a run that is not told to stop.
-
-        A validation by the clock counts only once it has begun, since a resumed run starts the clock again.
-        """
-        if adapter_of(self.trainer).validates_by_time:
-            return self.trainer.validating
+        """Whether this step is followed by a validation in a run that is not told to stop."""
         stopping, self.trainer.should_stop = self.trainer.should_stop, False
         try:
+            if adapter_of(self.trainer).validates_by_time:  # by this rank's clock, since one rank may save alone
+                return self.trainer.validating or super()._should_check_val_fx(self._fetcher)
             return self._should_check_val_fx(self._fetcher)
         finally:
             self.trainer.should_stop = stopping
@@ -284,6 +284,9 @@ class EpochLoopMixin(EpochLoopBase):
     def validation_starting(self) -> None:
         if self._data is not None:
             self._tracker.validation_starting()
+            if self._tracker.inside_window() and self.stopper_states is None:
+                stoppers = self.trainer.early_stopping_callbacks
+                self.stopper_states = {each.state_key: each.state_dict() for each in stoppers}
             self._validated_at = self.batch_progress.current.ready
 
 
