@@ -18,7 +18,6 @@ from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.node import current_node
 from lightning_data.report.stats import LoaderStats
 
 
@@ -31,10 +30,6 @@ class LoopJob:
         self._loaders: Counter[str] = Counter()  # by kind, since one rank may set up some by itself
         self._epoch_calls = EpochCalls(hand_written=True)
         weakref.finalize(self, self._epoch_calls.close).atexit = False
-
-    @property
-    def local_ranks(self) -> int:
-        return current_node().ranks
 
     def ranks(self) -> Ranks:
         """Returns all ranks, and connects them on the first call, which is then a collective."""

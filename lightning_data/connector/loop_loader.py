@@ -22,6 +22,7 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.options import Caller
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.ranks.node import ranks_on_this_node
 from lightning_data.report.table import Report, summarise
 
 _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
@@ -152,10 +153,13 @@ class LoopLoader:
         return self._runner.gather_outputs(outputs, 0, self._job.ranks())
 
     def data_report(self) -> Report:
-        """Returns what has happened to this rank's data: a list of one dict, which prints as a table."""
-        context, job = self._loader.context, self._job
-        stats = [(context.rank, context.stats)]
-        return Report([summarise(context.stage, 0, [job.rank], stats, context.options, job.local_ranks)])
+        """Returns what has happened to this rank's data: a list of one dict, which prints as a table.
+
+        It never communicates.
+        """
+        context = self._loader.context
+        stats, local_ranks = [(context.rank, context.stats)], ranks_on_this_node(context.replicas)
+        return Report([summarise(context.stage, 0, [self._job.rank], stats, context.options, local_ranks)])
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the loader's position, as plain data. Call it on every rank, and save rank 0's.

@@ -162,7 +162,8 @@ class EpochListeners:
         if not self.parts:
             return
         self._alone = not self.times_told or self.made_every_call()
-        self._calls.last_caller.update((part, id(self)) for part in filter(_can_be_noted, self.parts))
+        for part in filter(_can_be_noted, self.parts):
+            self._calls.last_caller[part] = id(self)
         self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
         with rng_lock, SeededRng(seed):
             self._calls.call_set_epoch(self.parts, epoch)

@@ -92,7 +92,11 @@ class DistributedRanks(Ranks):
         return self._store.compare_set(verdict, "", "yes" if everyone else "no") == b"yes"
 
     def tally(self, key: str, member: str) -> int | None:
-        return self._store.add(key, 1) if self._store.add(f"{key}/{member}", 1) == 1 else None
+        own = super().tally(key, member)
+        try:
+            return self._store.add(key, 1) if self._store.add(f"{key}/{member}", 1) == 1 else None
+        except RuntimeError:  # in a loop of the user's, the store's rank may have finished and left
+            return own
 
     @contextmanager
     def watching_collectives(self, listener: Listener) -> Iterator[bool]:

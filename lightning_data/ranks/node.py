@@ -48,8 +48,13 @@ def current_node() -> Node:
     return Node()
 
 
+def ranks_on_this_node(world_size: int) -> int:
+    """Returns their number as the launcher gives it. Without its word, every rank may be on this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+
+
 @cache
 def _launched_node(job: str) -> Node:
-    """Describes the node outside a Trainer. Unless a launcher's variables say more, every rank may be on it."""
+    """Describes the node outside a Trainer."""
     index = os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0"))
-    return Node(f"{job}/{index}", int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), dist.get_rank())
+    return Node(f"{job}/{index}", ranks_on_this_node(dist.get_world_size()), dist.get_rank())
