@@ -22,7 +22,7 @@ from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.passes import Passes
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.loaders.rank_copy import RankCopy, held_iterators, original_of, overrides_get_iterator
+from lightning_data.loaders.rank_copy import RankCopy, original_of, overrides_get_iterator
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
@@ -45,6 +45,7 @@ from lightning_data.objects.parts import (
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
+from lightning_data.workers.lifetime import held_iterators
 
 Earlier = Sequence[PreparedLoader]  # the stage's loaders before this one
 
@@ -93,10 +94,10 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     listeners = EpochListeners(context.epoch_calls)
     listeners.watch(epoch_listeners_in(loader.dataset))
     config = indexed_config(loader, context, order.source.repeater is not None, order.sampler, order.layout)
-    order.spares = 0 if config.ledger is None else config.ledger.spares
+    order.spares = config.spares
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, context))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
-    if config.keep_workers and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
+    if config.reuses_one_iterator and length_of(copy.loader) != order.steps():  # its epochs are windows on one iterator
         copy.passes.run_on()
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True)
     common.update(digests_of(loader.dataset, seeds))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lightning_data.loaders.rank_copy import MAKE_ITERATOR
 from lightning_data.objects.overrides import override_method
 from lightning_data.objects.parts import is_torch_loader, overrides_iter
+from lightning_data.workers.torch_names import MAKE_ITERATOR
 
 
 def is_factory(value: object) -> bool:

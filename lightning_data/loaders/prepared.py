@@ -18,7 +18,7 @@ from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import has_state, is_torch_loader, length_of
 from lightning_data.ranks.base import Ranks
-from lightning_data.workers.processes.pool import stop_workers
+from lightning_data.workers.lifetime import stop_workers
 from lightning_data.workers.stream_states import SavedState
 
 

@@ -12,14 +12,17 @@ from lightning_data.loaders.position import RESUME_CURE
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.processes.pool import stop_workers
-from lightning_data.workers.processes.shipping import LoaderIterator
+from lightning_data.workers.lifetime import Lifetime, choose_lifetime, stop_workers
+from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.processes.sigterm import own_workers_outliving_sigterm
+from lightning_data.workers.torch_names import LoaderIterator
 
 _QUIET_SKIP = 2.0  # seconds of skipping before a progress bar shows
 
 
 class LoaderReader:
+    """Reads the pass ``link`` from a loader, and counts the time that the rank waits for it."""
+
     def __init__(self, loader: PreparedLoader, link: LoaderPass) -> None:
         self._loader, self.link, self._stats = loader, link, loader.context.stats
         self._iterator: Iterator[Any] | None = None
@@ -31,7 +34,7 @@ class LoaderReader:
 
     @property
     def direct(self) -> bool:
-        """Whether nothing lies between this and our own iterator."""
+        """Whether batches come straight from our own iterator, with no wrapper or subclass in between."""
         return self._loader.copy is not None and self._loader.copy.latest() is self._iterator
 
     def start(self) -> None:
@@ -44,7 +47,7 @@ class LoaderReader:
         self._waited(perf_counter() - started)
 
     def _starting_workers(self) -> AbstractContextManager[None]:
-        """A generator starts them only with its first batch."""
+        """Makes the workers of a loader that we did not copy outlive SIGTERM. They may start with the first batch."""
         own_pool = self._loader.copy is None and self._opening == self._stats.workers > 0
         return (
             own_workers_outliving_sigterm(self._loader.loader)
@@ -58,7 +61,7 @@ class LoaderReader:
             self._stats.starting += seconds
 
     def read(self) -> Any:
-        """Raises ``StopIteration`` at the end."""
+        """Returns the next batch, or raises ``StopIteration``."""
         assert self._iterator is not None
         self._stats.waiting_since = started = perf_counter()
         try:
@@ -76,7 +79,7 @@ class LoaderReader:
             self._opening -= 1
 
     def close(self, keep_workers: bool = False) -> None:
-        """Keeps the iterator: a generator's clean-up must wait, as the step has yet to use its last batch."""
+        """Ends the pass. It keeps the iterator, as a generator must not clean up before its last batch is used."""
         loader = self._loader
         self.link.results.stop_keeping_deliveries()
         if loader.outer is not loader.loader:
@@ -85,10 +88,14 @@ class LoaderReader:
                 close()
         if loader.copy is not None:
             loader.copy.passes.disarm()
-            keep_workers |= loader.copy.keeps(self._iterator)
-        keep_workers |= getattr(loader.outer, "persistent_workers", False)
-        if isinstance(self._iterator, LoaderIterator) and not keep_workers:
+        if isinstance(self._iterator, LoaderIterator) and not keep_workers and self._lifetime() is Lifetime.ONE_PASS:
             stop_workers(self._iterator)
+
+    def _lifetime(self) -> Lifetime:
+        if isinstance(self._iterator, RankLoaderIter):
+            return self._iterator.lifetime
+        copy = self._loader.copy
+        return choose_lifetime(self._loader.outer, copy is not None and copy.config.reuses_one_iterator)
 
 
 def progress_bar(context: Context, total: int | None, unit: str = "batch") -> "tqdm[Any]":

@@ -1,4 +1,4 @@
-"""Decides how a loader's workers are set up, and how long they live."""
+"""Makes the `WorkerConfig` of a loader."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,20 +7,22 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.rank_copy import held_iterators, overrides_get_iterator
+from lightning_data.loaders.rank_copy import overrides_get_iterator
 from lightning_data.loaders.samplers.base import SeededSampler
-from lightning_data.objects.parts import has_state, holds_iterator, overrides_iter
+from lightning_data.objects.parts import generators_in, has_state, holds_iterator, overrides_iter
 from lightning_data.order.layout import Layout
-from lightning_data.workers.bad_samples.ledger import BadSampleLog
-from lightning_data.workers.bad_samples.mending import Refill
+from lightning_data.workers.bad_samples.log import BadSampleLog
+from lightning_data.workers.bad_samples.replacing import Refill
 from lightning_data.workers.config import WorkerConfig
-from lightning_data.workers.processes.renewal import only_seeds
+from lightning_data.workers.lifetime import Lifetime, choose_lifetime, held_iterators
+from lightning_data.workers.static.renewal import only_seeds
 
 
 def indexed_config(
     loader: DataLoader[Any], context: Context, endless: bool, sampler: Any, layout: Layout
 ) -> WorkerConfig:
-    return replace(_worker_config(loader, context, endless), ledger=_open_ledger(loader, context, sampler, layout))
+    log = _bad_sample_log(loader, context, sampler, layout)
+    return replace(_worker_config(loader, context, endless), bad_samples=log)
 
 
 def stream_config(loader: DataLoader[Any], context: Context, sources: Sequence[Any], wrap_init: Any) -> WorkerConfig:
@@ -32,7 +34,7 @@ def stream_config(loader: DataLoader[Any], context: Context, sources: Sequence[A
     return config
 
 
-def _open_ledger(loader: DataLoader[Any], context: Context, sampler: Any, layout: Layout) -> BadSampleLog | None:
+def _bad_sample_log(loader: DataLoader[Any], context: Context, sampler: Any, layout: Layout) -> BadSampleLog | None:
     if not (limit := context.options.max_bad_samples):
         return None
     if overrides_get_iterator(loader):
@@ -52,24 +54,31 @@ def _open_ledger(loader: DataLoader[Any], context: Context, sampler: Any, layout
 
 
 def keeps_workers(loader: DataLoader[Any]) -> bool:
-    return loader.persistent_workers or bool(held_iterators(loader))
+    """Returns whether the user has made the loader's workers outlive a pass."""
+    return choose_lifetime(loader) is Lifetime.PERSISTENT
+
+
+def may_load_ahead(loader: DataLoader[Any], config: WorkerConfig, context: Context) -> bool:
+    """Returns whether workers may load the next pass early: no batch may depend on what its worker loaded before."""
+    if not (config.static and loader.persistent_workers):
+        return config.static
+    has_unseeded_generators = context.stage != "train" and generators_in((loader.dataset, loader.collate_fn))
+    return not has_unseeded_generators and only_seeds(loader.worker_init_fn)
 
 
 def _worker_config(
     loader: DataLoader[Any], context: Context, endless: bool = False, wrap_init: Any = None
 ) -> WorkerConfig:
-    name, keep_workers = f"{context.name} on rank {context.ranks.rank}", endless or bool(held_iterators(loader))
-    own_iter = overrides_iter(loader)
-    static = context.options.static_datasets and not (context.own_loop or own_iter or keep_workers)
+    reuses_one_iterator, own_iter = endless or bool(held_iterators(loader)), overrides_iter(loader)
     return WorkerConfig(
-        name,
-        context.options,
-        context.stats,
-        keep_workers,
-        endless,
-        own_iter,
-        wrap_init,
-        static,
-        context.feed,
+        name=f"{context.name} on rank {context.ranks.rank}",
+        options=context.options,
+        stats=context.stats,
+        reuses_one_iterator=reuses_one_iterator,
+        endless=endless,
+        own_threads=own_iter,
+        wrap_init=wrap_init,
+        static=context.options.static_datasets and not (context.own_loop or own_iter or reuses_one_iterator),
+        feed=context.feed,
         caller=context.caller,
     )

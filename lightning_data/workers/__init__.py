@@ -1,1 +1,1 @@
-"""What happens around a fetch: seeding, gathering, threads, transport and restart."""
+"""Loads a rank's batches, in the rank itself or in worker processes. Start reading at `loader_iter` and `server`."""

@@ -1,4 +1,4 @@
-"""What a loader's iterators are told, and what they tell."""
+"""What a loader's iterators are told about the loader and each pass, and what they report back."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.report.stats import LoaderStats
-from lightning_data.workers.bad_samples.ledger import BadSampleLog
-from lightning_data.workers.bad_samples.mending import Repair
-from lightning_data.workers.processes.handover import Handover
+from lightning_data.workers.bad_samples.log import BadSampleLog
+from lightning_data.workers.bad_samples.replacing import Refill, Repair
+from lightning_data.workers.processes.stopped_pools import StoppedPools
 from lightning_data.workers.transport.cuda import CudaFeed
 
 EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of `set_epoch`
@@ -17,24 +17,40 @@ EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What holds for all passes over one loader."""
+    """The settings that hold for all passes over one loader."""
 
     name: str  # the loader and its rank, for messages
     options: DataOptions
     stats: LoaderStats
-    keep_workers: bool = False
-    endless: bool = False  # a new pass follows each one
+    reuses_one_iterator: bool = False  # a subclass reads all its epochs from one iterator
+    endless: bool = False  # its sampler repeats, so a new pass follows each one
     own_threads: bool = False  # the loader may fetch from threads of its own
-    wrap_init: Callable[[Any], Any] | None = None
+    wrap_init: Callable[[Any], Any] | None = None  # wraps the `worker_init_fn` of a stream under `shard`
     static: bool = False  # workers that we keep would load what new ones do
     feed: CudaFeed | None = None
-    ledger: BadSampleLog | None = None  # if samples may be bad
+    bad_samples: BadSampleLog | None = None  # None unless `max_bad_samples` covers the loader
     caller: Caller = TRAINER
-    handover: Handover = field(default_factory=Handover)
+    stopped_pools: StoppedPools = field(default_factory=StoppedPools)
+
+    @property
+    def spares(self) -> int:
+        """How many of an order's first entries each pass needs, to take the place of bad samples."""
+        return 0 if self.bad_samples is None else self.bad_samples.spares
+
+    @property
+    def leaves_out_bad_samples(self) -> bool:
+        return self.bad_samples is not None and self.bad_samples.refill is Refill.NEVER
+
+    @property
+    def bad_samples_advice(self) -> str:
+        """The sentence that names ``max_bad_samples`` in an error, or nothing if that option is in use."""
+        if self.bad_samples is not None:
+            return ""
+        return f"To go on past samples that cannot be read, pass {self.caller.passing('max_bad_samples=...')}."
 
 
 class WorkerState(NamedTuple):
-    """Where one reader of a stream is."""
+    """The position of one worker in its stream."""
 
     saved: bytes | None = None  # see `stream_states`; None for the start of the pass
     behind: int = 0  # batches that it has read since
@@ -46,14 +62,14 @@ class StreamState(NamedTuple):
 
 
 class PassSettings(NamedTuple):
-    """What a worker must know of a pass. One that outlives passes gets it with its first request of each."""
+    """What a worker must know of a pass. It gets them with its first request of that pass."""
 
     seed: int = 0
-    lasting_seed: int = 0  # of workers that outlive the pass
-    epoch_seed: int = 0  # under which `set_epoch` runs
+    lasting_seed: int = 0  # the seed of persistent workers
+    epoch_seed: int = 0  # the seed under which `set_epoch` runs
     epoch_calls: Sequence[EpochCall | None] = ()  # the latest for each listener
     epochs_told: int = 0  # how often the Trainer has called them
-    generator_keys: Mapping[str, int] = {}  # by path, for those that are seeded for each batch
+    generator_keys: Mapping[str, int] = {}  # by path, for the generators that are seeded for each batch
     keeps_states: bool = False  # a stream's state comes with its batches
     start: StreamState | None = None
     spares: Sequence[Any] = ()  # the first entries of the order, to take the place of bad samples
@@ -62,8 +78,8 @@ class PassSettings(NamedTuple):
 class FetchRequest(NamedTuple):
     indices: Any
     seed: int
-    number: int  # in its pass
-    settings: PassSettings | None = None
+    number: int  # of the batch in its pass
+    settings: PassSettings | None = None  # only on the first request of a pass
     following: Any = None  # the indices of the same worker's next batch, for threads to start on
 
 
@@ -73,7 +89,7 @@ class Delivery(NamedTuple):
     batch: Any
     samples: int | None = None
     state: StreamState | None = None
-    sources: Sequence[int] = ()  # of the items that a mix gave for it
+    sources: Sequence[int] = ()  # for each item, the stream of a mix that it came from
 
 
 @dataclass(eq=False)
@@ -83,7 +99,7 @@ class PassResults:
     deliveries: deque[Delivery] | None = None  # those that the reader has yet to look at; None if it wants none
     dropped: int = 0  # samples of a stream that ``drop_last`` has cut off
     repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
-    error: Exception | None = None  # some wrappers swallow it
+    error: Exception | None = None  # what the iterator raised, since some wrappers swallow it
 
     def add(self, delivery: Delivery) -> None:
         if self.deliveries is not None:
@@ -104,5 +120,5 @@ class LoaderPass:
     listeners: Sequence[Any] = ()  # the parts of the dataset that have `set_epoch`
     requests: Callable[[bool], Iterator[FetchRequest]] | None = None  # the flag allows arrays of indices
     most: int | None = None  # batches that the reader will take
-    guess_next: "Callable[[], LoaderPass] | None" = None  # if the order can be known ahead
+    guess_next: "Callable[[], LoaderPass] | None" = None  # makes the next pass, if that is known ahead
     results: PassResults = field(default_factory=PassResults)

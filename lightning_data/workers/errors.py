@@ -1,4 +1,4 @@
-"""Carries a dataset's exception out of a worker with its type, its attributes and its traceback."""
+"""Names samples in errors, and carries an exception out of a worker with its type, attributes and traceback."""
 
 import pickle
 import traceback
@@ -7,15 +7,20 @@ from typing import Any, NoReturn
 
 from lightning_data.objects.pickling import ReturningPickler
 
-BAD_SAMPLES_CURE = "To go on past samples that cannot be read, pass `Trainer(data=DataOptions(max_bad_samples=...))`."
+
+def plain_index(index: Any) -> Any:
+    """Returns an index, or a list of them, with Python's own types in place of arrays and tensors."""
+    if type(index) is list:
+        return list(map(plain_index, index))
+    return index.tolist() if hasattr(index, "tolist") else index
 
 
 def name_samples(indices: Any) -> str:
-    """Such as "index 4711" or "indices 1, 2, 3"."""
-    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    """Names samples for a message, such as "index 4711" or "indices 1, 2, 3"."""
+    indices = plain_index(indices)
     if not isinstance(indices, Sequence) or isinstance(indices, str | tuple):
         return f"index {indices!r}"
-    shown = [repr(index.tolist() if hasattr(index, "tolist") else index) for index in indices[:32]]
+    shown = [repr(index) for index in indices[:32]]
     if len(indices) == 1:
         return f"index {shown[0]}"
     return f"indices {', '.join(shown)}" + (f" and {len(indices) - 32} more" if len(indices) > 32 else "")
@@ -26,7 +31,7 @@ class WorkerTracebackError(Exception):
 
 
 class Failure:
-    """Travels in place of a batch."""
+    """An exception that travels to the rank in place of a batch, in the fullest form that can be pickled."""
 
     def __init__(self, error: Exception, worker: int) -> None:
         self._trace = f"in DataLoader worker process {worker}\n" + "".join(traceback.format_exception(error))

@@ -14,39 +14,40 @@ from lightning_data.objects.parts import generators_in
 from lightning_data.order.keys import derive_seed, nth
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
-from lightning_data.workers.bad_samples.mending import may_skip
+from lightning_data.workers.bad_samples.replacing import may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
-from lightning_data.workers.errors import BAD_SAMPLES_CURE, name_samples
+from lightning_data.workers.errors import name_samples
 from lightning_data.workers.gather import is_torch_subset
 from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 from lightning_data.workers.threads import Threads
 
-FetcherParts = tuple[str, Any, Callable[[Any], Any], Sequence[Any], PassSettings]  # the first fields of each
-
-
-def _call(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-    return collate_fn(samples)
-
 
 @dataclass(eq=False)
 class Fetcher:
+    """The user's dataset and collate function, with what a pass changes about them."""
+
     name: str  # the loader and its rank, for messages
     dataset: Any
     collate_fn: Callable[[Any], Any]
     listeners: Sequence[Any]
     settings: PassSettings
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
-    collating: Callable[[Callable[[Any], Any], Any], Any] = _call  # runs `collate_fn`
+    status: Any = None  # the `WorkerStatus` of that process
+    faster_collate: Callable[[Any], Any] | None = None  # gives the same batches as `collate_fn`
     _held: list[tuple[Any, int]] | None = None
 
-    def __getitem__(self, request: FetchRequest) -> Any:
+    def fetch(self, request: FetchRequest) -> Any:
         raise NotImplementedError
 
     def close(self) -> None:
-        """In the rank, when its iterator is done with it."""
+        """Ends any threads that it has started in the rank."""
+
+    def collate(self, samples: Any) -> Any:
+        return (self.faster_collate or self.collate_fn)(samples)
 
     def begin_pass(self, settings: PassSettings) -> None:
-        if self.worker is not None:  # it has a copy of the dataset, which may have missed a call
+        """Takes a pass's settings. In a worker it repeats the calls of ``set_epoch`` that the rank has made since."""
+        if self.worker is not None:
             calls = zip(self.listeners, self.settings.epoch_calls, settings.epoch_calls, strict=False)
             if due := [(listener, new) for listener, old, new in calls if new is not None and new != old]:
                 with SeededRng(settings.epoch_seed):
@@ -54,30 +55,32 @@ class Fetcher:
                         listener.set_epoch(*args, **kwargs)
         self.settings, self._held = settings, None
 
-    def _held_generators(self, number: int) -> AbstractContextManager[None]:
-        """Seeds them for one batch. They are looked up here, as a ``worker_init_fn`` may have made new ones."""
+    def seeded_generators(self, number: int) -> AbstractContextManager[None]:
+        """Seeds the generators that the dataset and the collate function hold, for one batch."""
         if not (keys := self.settings.generator_keys):
             return nullcontext()
-        if self._held is None:
+        if self._held is None:  # they are looked up here, as a `worker_init_fn` may have made new ones
             found = generators_in((self.dataset, self.collate_fn))
             self._held = [(generator, keys[path]) for path, generator in found.items() if path in keys]
         return generators.seeded([each for each, _ in self._held], [nth(key, number) >> 1 for _, key in self._held])
 
-    def _note(self, error: Exception, what: str) -> None:
+    def note(self, error: Exception, what: str) -> None:
         add_note(error, f"While {what} of {self.name}.")
 
 
 @dataclass(eq=False)
 class IndexFetcher(Fetcher):
+    """Loads and collates the samples of a request, under the request's seed."""
+
     batched: bool = True
     gather: Callable[[Any, Any], Any] | None = None
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
-    advice: str = BAD_SAMPLES_CURE
+    advice: str = ""  # added to the errors that `max_bad_samples` would skip
     _scope: SeededRng = field(default_factory=SeededRng)
     _threads: Threads | None = None
 
-    def __getitem__(self, request: FetchRequest) -> Any:
+    def fetch(self, request: FetchRequest) -> Any:
         if request.settings is not None:
             self.begin_pass(request.settings)
             if self._threads is not None:
@@ -89,19 +92,19 @@ class IndexFetcher(Fetcher):
         elif self.home is None or threading.get_ident() == self.home:
             self._scope.seed = request.seed
             with rng_lock, self._scope:
-                return self._fetch(request)
-        return self._fetch(request)
+                return self._load_seeded(request)
+        return self._load_seeded(request)
 
     def close(self) -> None:
         if self._threads is not None:
             self._threads.close()
 
-    def _fetch(self, request: FetchRequest) -> Any:
+    def _load_seeded(self, request: FetchRequest) -> Any:
         if self.gather is not None and isinstance(request.indices, np.ndarray):
             request = request._replace(indices=request.indices.tolist())
         if not self.settings.generator_keys:
             return self._load(request)
-        with self._held_generators(request.number):
+        with self.seeded_generators(request.number):
             return self._load(request)
 
     def _load(self, request: FetchRequest) -> Any:
@@ -118,9 +121,9 @@ class IndexFetcher(Fetcher):
 
     def _collated(self, samples: Any, indices: Any) -> Any:
         try:
-            return self.collating(self.collate_fn, samples)
+            return self.collate(samples)
         except Exception as error:
-            self._note(error, f"collating {name_samples(indices)}")
+            self.note(error, f"collating {name_samples(indices)}")
             raise
 
     def _has_getitems(self) -> bool:
@@ -144,48 +147,26 @@ class IndexFetcher(Fetcher):
     def _sample(self, index: Any) -> Any:
         try:
             return self.dataset[index]
-        except StopIteration as error:  # would pass for the end of the epoch, on this rank alone
+        except StopIteration as error:  # it would pass for the end of the epoch, on this rank alone
             raise RuntimeError(f"The dataset of {self.name} raised StopIteration at {name_samples(index)}.") from error
         except Exception as error:
             self._note_loading(error, index)
             raise
 
     def _note_loading(self, error: Exception, indices: Any) -> None:
-        self._note(error, f"loading {name_samples(indices)}")
+        self.note(error, f"loading {name_samples(indices)}")
         if self.advice and may_skip(error):
             add_note(error, self.advice)
 
 
 class SeededIndices(list[Any]):
-    """A batch of indices that carries its request to a `SampleFetcher`."""
+    """A batch of indices that carries its request to a `SeededDataset`."""
 
     request: FetchRequest
 
 
-@dataclass(eq=False)
-class SampleFetcher(Fetcher):
-    """For an iterator that is not torch's, and collates by itself: seeds each batch, and changes nothing else."""
-
-    def samples(self, indices: Any) -> Any:
-        scope: AbstractContextManager[None] = nullcontext()
-        if isinstance(indices, SeededIndices):
-            request = indices.request
-            if request.settings is not None and request.settings != self.settings:
-                self.begin_pass(request.settings)
-            if self.worker is not None:
-                seed_globals(request.seed)
-            scope = self._held_generators(request.number)
-        try:
-            with scope:
-                if getattr(self.dataset, "__getitems__", None):
-                    return self.dataset.__getitems__(list(indices))
-                return [self.dataset[index] for index in indices]
-        except Exception as error:
-            self._note(error, f"loading {name_samples(indices)}")
-            raise
-
-
-ENDED, PASSED = 0, -1  # in place of a number of samples
+# In place of a number of samples: the stream has ended, or this worker lets its first turn go by after a resume.
+ENDED, PASSED = 0, -1
 
 
 class Dropped:
@@ -196,12 +177,12 @@ class StreamAnswer(NamedTuple):
     samples: int
     batch: Any = None
     saved: bytes | None = None  # the stream's state after it
-    sources: Sequence[int] = ()  # of the items that a mix gave for it
+    sources: Sequence[int] = ()  # see `Delivery`
 
 
 @dataclass(eq=False)
 class StreamFetcher(Fetcher):
-    """Answers each request with its reader's next batch."""
+    """Answers each request with the next batch of this worker's stream."""
 
     batch_size: int | None = None
     drop_last: bool = False
@@ -209,7 +190,7 @@ class StreamFetcher(Fetcher):
     _salt: int | None = None
     _pass: Iterator[StreamAnswer] | None = None
 
-    def __getitem__(self, request: FetchRequest) -> StreamAnswer:
+    def fetch(self, request: FetchRequest) -> StreamAnswer:
         if request.settings is not None:
             self._begin_reading(request.settings)
         assert self._pass is not None
@@ -252,14 +233,10 @@ class StreamFetcher(Fetcher):
                 if not samples:
                     return
                 dropped = self.drop_last and not full
-                batch = (
-                    Dropped()
-                    if dropped
-                    else self.collating(self.collate_fn, samples if self.batch_size else samples[0])
-                )
+                batch = Dropped() if dropped else self.collate(samples if self.batch_size else samples[0])
             except Exception as error:
-                where = " in one worker" * (self.worker is not None)
-                self._note(error, f"reading the batch after {done} items{where}")
+                where = "" if self.worker is None else " in one worker"
+                self.note(error, f"reading the batch after {done} items{where}")
                 raise
             done += len(samples)
             yield len(samples), batch
@@ -268,7 +245,7 @@ class StreamFetcher(Fetcher):
 
 
 def _first(items: Iterator[Any], count: int) -> list[Any]:
-    """Unlike ``islice``, does not call ``iter`` again: a stream that is its own iterator would start over."""
+    """Takes up to ``count`` items. ``islice`` would call ``iter``, which restarts a stream that is its own iterator."""
     samples: list[Any] = []
     with suppress(StopIteration):
         for _ in range(count):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from lightning_data.workers.transport.stacking import torch_stacks
+from lightning_data.workers.torch_names import collate_tensor_fn, default_collate_fn_map
 
 
 def is_torch_subset(dataset: Any) -> bool:
@@ -19,24 +19,24 @@ def is_torch_subset(dataset: Any) -> bool:
 
 
 def can_gather(dataset: Any, collate_fn: Any) -> bool:
-    """Only if every piece of code that a gather would bypass is torch's own."""
+    """Returns whether every piece of code that a gather would bypass is torch's own."""
     while is_torch_subset(dataset):
         dataset = dataset.dataset
     return (
         collate_fn is default_collate
-        and torch_stacks()
+        and default_collate_fn_map[torch.Tensor] is collate_tensor_fn
         and isinstance(dataset, TensorDataset)
         and type(dataset).__getitem__ is TensorDataset.__getitem__
         and not hasattr(dataset, "__getitems__")
     )
 
 
-def _beside(index: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def _to_device_of(index: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return index.to(tensor.device)
 
 
-def gather(dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = _beside) -> list[torch.Tensor] | None:
-    """The collated batch, or None if it might differ from torch's, or if torch has an error to raise."""
+def gather(dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = _to_device_of) -> list[torch.Tensor] | None:
+    """Returns the collated batch, or None if it might differ from torch's, or if torch has an error to raise."""
     try:
         while isinstance(dataset, Subset):
             chosen, dataset = dataset.indices, dataset.dataset
@@ -54,6 +54,7 @@ def gather(dataset: Any, indices: Any, move: Callable[..., torch.Tensor] = _besi
 
 
 def is_simple(tensor: Any) -> bool:
+    """Returns whether selecting rows of the tensor gives what stacking them would."""
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided

@@ -1,75 +1,72 @@
-"""The iterator over indexable data. After a worker's death it hands out the open requests again."""
+"""The iterator over indexable data."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, WorkerConfig
-from lightning_data.workers.errors import BAD_SAMPLES_CURE, name_samples
-from lightning_data.workers.fetchers import Fetcher, FetcherParts, IndexFetcher
+from lightning_data.workers.bad_samples.skipping import SkipBadSamples, SkippingFetcher
+from lightning_data.workers.config import FetchRequest, LoaderPass
+from lightning_data.workers.errors import name_samples
+from lightning_data.workers.fetchers import IndexFetcher
 from lightning_data.workers.gather import can_gather, gather
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.processes.pool import WorkerDiedError
-from lightning_data.workers.processes.worker import IDLE
+from lightning_data.workers.pool_server import PoolServer
+from lightning_data.workers.server import InlineServer, ReplaceDeadWorkers, RequestsOf, Server, with_settings
+from lightning_data.workers.static.ahead import LoadAhead
+
+
+class IndexedLoaderIter(RankLoaderIter):
+    def _assemble(self) -> tuple[Server, RequestsOf]:
+        loader, config, gathering = self._loader, self._config, self._gathering()
+        threaded_workers = loader.num_workers if config.options.threads and gathering is None else 0
+        requests_of = partial(_requests, arrays=gathering is not None, threaded_workers=threaded_workers)
+        rules = None if config.bad_samples is None else config.bad_samples.new_rules()
+        make_fetcher = partial(
+            IndexFetcher if rules is None else partial(SkippingFetcher, rules=rules),
+            config.name,
+            loader.dataset,
+            loader.collate_fn,
+            batched=loader.batch_sampler is not None,
+            gather=gathering,
+            threads=config.options.threads,
+            home=threading.get_ident() if config.own_threads else None,
+            advice=config.bad_samples_advice,
+        )
+        server: Server
+        if loader.num_workers:
+            server = PoolServer(loader, make_fetcher, config, self.lifetime)
+            if self._static:
+                server = LoadAhead(server, requests_of)
+        else:
+            server = InlineServer(loader, make_fetcher)
+        if rules is not None:
+            server = SkipBadSamples(server, config, rules, batched=loader.batch_sampler is not None)
+        return ReplaceDeadWorkers(server, config) if loader.num_workers else server, requests_of
+
+    def _gathering(self) -> Callable[[Any, Any], Any] | None:
+        """Returns the function that fetches a whole batch at once, if the dataset allows one."""
+        loader = self._loader
+        wanted = self._config.options.fast_paths and loader.batch_sampler is not None
+        return gather if wanted and can_gather(loader.dataset, loader.collate_fn) else None
+
+    def waiting_for(self) -> str:
+        pending = list(self._server.pending)
+        return f"batch {pending[0].number} ({name_samples(pending[0].indices)})" if pending else super().waiting_for()
+
+
+def _requests(link: LoaderPass, arrays: bool, threaded_workers: int) -> Iterator[FetchRequest]:
+    assert link.requests is not None
+    requests = link.requests(arrays)
+    return with_settings(_with_following(requests, threaded_workers) if threaded_workers else requests, link.settings)
 
 
 def _with_following(requests: Iterator[FetchRequest], workers: int) -> Iterator[FetchRequest]:
-    """Workers take requests in turn."""
+    """Adds to each request the indices of the same worker's next one, given that workers take turns."""
     window: deque[FetchRequest] = deque()
     for request in requests:
         window.append(request)
         if len(window) > workers:
             yield window.popleft()._replace(following=request.indices)
     yield from window
-
-
-class IndexedLoaderIter(RankLoaderIter):
-    _cure = f" {BAD_SAMPLES_CURE}"
-
-    def __init__(
-        self, loader: DataLoader[Any], config: WorkerConfig, next_pass: Callable[[], LoaderPass], kept: bool = False
-    ) -> None:
-        super().__init__(loader, config, next_pass, kept)
-        self._batched = loader.batch_sampler is not None
-        gathers = config.options.fast_paths and self._batched and can_gather(loader.dataset, loader.collate_fn)
-        self._gather: Callable[[Any, Any], Any] | None = gather if gathers else None
-        self._home = threading.get_ident() if config.own_threads else None
-
-    def _new_requests(self) -> Iterator[FetchRequest]:
-        return self._requests_of(self._pass)
-
-    def _requests_of(self, link: LoaderPass) -> Iterator[FetchRequest]:
-        assert link.requests is not None
-        requests = link.requests(self._gather is not None)
-        if self._config.options.threads and self._parts.num_workers and self._gather is None:
-            return _with_following(requests, self._parts.num_workers)
-        return requests
-
-    def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
-        return IndexFetcher(*parts, **self._fetching())
-
-    def _fetching(self) -> dict[str, Any]:
-        threads = self._config.options.threads
-        return {"batched": self._batched, "gather": self._gather, "threads": threads, "home": self._home}
-
-    def _take(self) -> Delivery | None:
-        return self._deliver(*self._answer())
-
-    def _deliver(self, request: FetchRequest, result: Any) -> Delivery | None:
-        return Delivery(result)
-
-    def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
-        assert self._worker is not None
-        numbers = [self._worker.fetching[worker] for worker in death.workers]
-        for request in self._requests.out:
-            if request.number in numbers:
-                ahead = "" if request.following is None else f", or on threads {name_samples(request.following)}"
-                return request.number, f" while loading batch {request.number} ({name_samples(request.indices)}{ahead})"
-        return IDLE, ""
-
-    def waiting_for(self) -> str:
-        out = list(self._requests.out)
-        return f"batch {out[0].number} ({name_samples(out[0].indices)})" if out else super().waiting_for()

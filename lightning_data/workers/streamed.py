@@ -1,39 +1,99 @@
-"""The iterator over a stream. After a worker's death it reads the stream again, up to where it was."""
+"""The iterator over a stream."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
+from typing import Any
 
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.workers.config import Delivery, FetchRequest, StreamState, WorkerState
-from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, Fetcher, FetcherParts, StreamFetcher
+from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, StreamState, WorkerState
+from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, StreamFetcher
+from lightning_data.workers.lifetime import Lifetime
 from lightning_data.workers.loader_iter import RankLoaderIter
-from lightning_data.workers.processes.open_files import Offsets
-from lightning_data.workers.processes.pool import WorkerDiedError, WorkerTimeoutError
+from lightning_data.workers.pool_server import PoolServer
+from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError
+from lightning_data.workers.server import (
+    InlineServer,
+    ReplaceDeadWorkers,
+    RequestsOf,
+    Server,
+    ServerWrapper,
+    with_settings,
+)
 
 
 class StreamLoaderIter(RankLoaderIter):
-    """Asks the workers in turn and passes over those that have ended, which gives the order of torch's iterator."""
+    def _assemble(self) -> tuple[Server, RequestsOf]:
+        loader, config = self._loader, self._config
+        make_fetcher = partial(
+            StreamFetcher,
+            config.name,
+            loader.dataset,
+            loader.collate_fn,
+            batch_size=loader.batch_size,
+            drop_last=loader.drop_last,
+            persistent=self.lifetime is Lifetime.PERSISTENT,
+        )
+        if not loader.num_workers:
+            return ReadStream(InlineServer(loader, make_fetcher), config.name, 0), _requests
+        server = ReadStream(PoolServer(loader, make_fetcher, config, self.lifetime), config.name, loader.num_workers)
+        return ReplaceDeadWorkers(server, config), _requests
 
-    _first: int | None = None
-    _behind = 0  # batches that new workers must read again
 
-    def _new_requests(self) -> Iterator[FetchRequest]:
-        readers, start = self._parts.num_workers or 1, self._pass.settings.start
+def _requests(link: LoaderPass) -> Iterator[FetchRequest]:
+    return with_settings((FetchRequest(None, 0, number) for number in count()), link.settings)
+
+
+class ReadStream(ServerWrapper):
+    """Asks the workers in turn and passes over those that have ended, which gives the order of torch's iterator.
+
+    Its results are `Delivery`s. After a worker's death it reads the stream again, up to where it was.
+    """
+
+    def __init__(self, inner: Server, name: str, workers: int) -> None:
+        super().__init__(inner)
+        self._name, self._workers = name, workers
+        self._first: int | None = None  # a fingerprint of the pass's first batch
+
+    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+        self._link, self._delivered = link, 0
+        self._read_from_start(requests)
+
+    def _read_from_start(self, requests: Iterator[FetchRequest]) -> None:
+        readers, start = self._workers or 1, self._link.settings.start
         self._states = list(start.workers) if start else [WorkerState()] * readers
-        self._reading, self._behind = set(range(readers)), self._num_yielded
-        return (FetchRequest(None, 0, number) for number in count())
+        self._reading = set(range(readers))
+        self._behind = self._delivered  # batches that must be read again
+        self.inner.begin(self._link, requests)
 
-    def _new_fetcher(self, parts: FetcherParts) -> Fetcher:
-        size, drops = self._parts.batch_size, self._parts.drop_last
-        return StreamFetcher(*parts, batch_size=size, drop_last=drops, persistent=self._persistent)
+    def take(self) -> tuple[FetchRequest, Any]:
+        try:
+            self._catch_up()
+            request, delivery = self._read()
+        except WorkerDiedError as death:
+            death.request, death.where = None, f" before batch {self._delivered} of the stream"
+            if isinstance(death, WorkerTimeoutError):  # as in torch, since reading it all again would only take longer
+                raise RuntimeError(f"In {self._name}, {death}{death.where}. {death.cure}") from death
+            self._read_from_start(_requests(self._link))
+            raise
+        if self._workers and not self._delivered:
+            self._first = fingerprint(delivery.batch, sampled=True)
+        self._delivered += 1
+        return request, delivery
 
-    def _inherited_files(self) -> Offsets:
-        """Workers may split a stream by sharing an offset. Under `shard`, each must read all of it."""
-        return super()._inherited_files() if self._config.wrap_init else []
+    def _catch_up(self) -> None:
+        while self._behind:
+            _, delivery = self._read()
+            if self._behind == self._delivered and fingerprint(delivery.batch, sampled=True) != self._first:
+                raise RuntimeError(
+                    f"A worker of {self._name} died, and the stream gives other data when it is read again, so"
+                    " the lost batches cannot be found. Resume from a checkpoint."
+                )
+            self._behind -= 1
 
-    def _read(self) -> Delivery:
+    def _read(self) -> tuple[FetchRequest, Delivery]:
         while self._reading:
-            request, (samples, batch, saved, sources) = self._answer()
+            request, (samples, batch, saved, sources) = self.inner.take()
             worker = request.number % len(self._states)
             if samples == ENDED:
                 self._reading.discard(worker)
@@ -42,29 +102,7 @@ class StreamLoaderIter(RankLoaderIter):
                 self._states[worker] = WorkerState(saved) if saved else WorkerState(state.saved, state.behind + 1)
                 if not isinstance(batch, Dropped):
                     after = StreamState(tuple(self._states), (worker + 1) % len(self._states))
-                    return Delivery(batch, samples, after, sources)
-                self._pass.results.dropped += samples * (not self._behind)
-        if not self._outlives_passes and self._parts.num_workers:
-            self._inner.stop_soon()
+                    return request, Delivery(batch, samples, after, sources)
+                if not self._behind:
+                    self._link.results.dropped += samples
         raise StopIteration
-
-    def _take(self) -> Delivery:
-        while self._behind:
-            batch = self._read().batch
-            if self._behind == self._num_yielded and fingerprint(batch, sampled=True) != self._first:
-                raise RuntimeError(
-                    f"A worker of {self._config.name} died, and the stream gives other data when it is read again, so"
-                    " the lost batches cannot be found. Resume from a checkpoint."
-                )
-            self._behind -= 1
-        delivery = self._read()
-        if not self._num_yielded and self._parts.num_workers:
-            self._first = fingerprint(delivery.batch, sampled=True)
-        return delivery
-
-    def _recover(self, death: WorkerDiedError) -> tuple[int, str]:
-        where = f" before batch {self._num_yielded} of the stream"
-        if isinstance(death, WorkerTimeoutError):  # as in torch: reading it all again would only take longer
-            raise RuntimeError(f"In {self._config.name}, {death}{where}. {death.cure}") from death
-        self._begin_requests()
-        return self._num_yielded, where

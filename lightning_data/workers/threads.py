@@ -16,12 +16,15 @@ class _Loading(NamedTuple):
 
 
 class Threads:
+    """Calls ``load`` for each index of a batch, on ``count`` threads."""
+
     def __init__(self, count: int, load: Callable[[Any], Any]) -> None:
         self._count, self._load = count, load
         self._pool = ThreadPoolExecutor(count, "lightning_data fetch")
         self._ahead: _Loading | None = None
 
     def load(self, indices: Any, following: Any) -> list[Any]:
+        """Returns the samples of ``indices``, and starts on those of ``following``."""
         if self._ahead is not None and self._ahead.key != fingerprint(indices):
             self.forget()
         current = self._ahead or self._start(indices)

@@ -11,6 +11,9 @@ import torchmetrics
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, SubsetRandomSampler, default_collate
 
 from lightning_data import CombinedLoader, LengthBatchSampler
+from lightning_data.connector.prepare import prepare_dataloader
+from lightning_data.loaders.context import Context
+from lightning_data.options import FABRIC
 from tests.conformance import Joins, assert_resumes_anywhere
 from tests.kit import (
     Augmented,
@@ -293,3 +296,17 @@ def test_a_none_batch_on_one_rank_is_an_error_on_all(ids):
 def test_a_none_batch_on_all_ranks_is_skipped_as_on_stock():
     trainer().fit(Recorder(), none_with(4, 5, 12, 13))
     assert_once(seen(), [0, 1, 2, 3, 8, 9, 10, 11])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_advice_names_the_users_own_call(workers):
+    loader = prepare_dataloader(DataLoader(Corrupt(), num_workers=workers), Context("val", caller=FABRIC), lambda x: x)
+    with pytest.raises(OSError, match="truncated") as caught:
+        list(loader.outer)
+    assert "`setup_dataloaders(..., data=DataOptions(max_bad_samples=...))`" in caught.value.__notes__[-1]
+
+
+def test_an_error_that_only_mentions_torchs_allocator_is_skipped():
+    data = Corrupt(4, [1], lambda _: RuntimeError("cannot decode DefaultCPUAllocator.png"))
+    (run := tolerant(1)).fit(Recorder(), DataLoader(data, 2))
+    assert_told_once(run, [1])

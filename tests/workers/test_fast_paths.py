@@ -1,6 +1,7 @@
 """A fast path gives torch's own batches."""
 
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.loaders.context import Context
 from lightning_data.options import DataOptions
-from lightning_data.workers import indexed
+from lightning_data.workers import indexed, torch_names
 from tests.kit import Ids, note, notes
 from tests.versions import needs
 
+SLAB = "lightning_data batch"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 VIEWS = [
     lambda t: t,
@@ -201,26 +203,59 @@ def test_a_small_tensor_that_is_kept_does_not_hold_its_batch():
         return torch.zeros(2**21), torch.full((2**15,), ids[0])
 
     def mapped():
-        return sum(each.size for each in psutil.Process().memory_maps() if "lightning_data batch" in each.path)
+        return sum(each.size for each in psutil.Process().memory_maps() if SLAB in each.path)
 
     before = mapped()
     kept = [batch[1] for batch in ours(DataLoader(Ids(60), collate_fn=collate, num_workers=1))]
     assert [int(each[-1]) for each in kept] == list(range(60)) and mapped() - before < 10 * 2**23
 
 
-@pytest.mark.usefixtures("forked_workers")
-def test_a_collate_function_of_the_users_stacks_into_shared_memory():
-    def collate(ids):
-        rows = [torch.full((2**9, 2**9), float(i)) for i in ids]
-        stacked = torch.stack(rows)
-        others = torch.stack(rows, 1), torch.stack([rows[0], rows[1].double()]), torch.stack([row.T for row in rows])
-        note("stacked", shared=not stacked.untyped_storage().resizable())
-        return stacked, *others
+def rows(size=12):
+    return [torch.full((2**18,), float(i)) for i in range(size)]
 
-    loader = DataLoader(Ids(8), 2, collate_fn=collate, num_workers=1)
-    got = list(ours(loader))
-    assert [record["shared"] for record in notes("stacked")] == [False, True, True, True]
-    assert_same(got, list(loader))
+
+@pytest.mark.parametrize("stack", [torch.stack, default_collate])
+@pytest.mark.usefixtures("forked_workers")
+def test_a_collate_function_of_the_users_stacks_as_in_torch(stack):
+    kept = []
+
+    def collate(some):
+        kept.append(stack(some).numpy())
+        doubled = torch.vmap(lambda row: torch.stack([row, row]))(stack(some))
+        return stack(some).detach_(), doubled, [float(each[0, 0]) for each in kept]
+
+    loader = DataLoader(rows(), 2, collate_fn=collate, num_workers=1)
+    for got, wanted in zip(ours(loader), list(loader), strict=True):
+        assert_same(got, wanted)
+
+
+@pytest.mark.usefixtures("forked_workers")
+def test_only_torchs_own_collate_function_stacks_into_slabs(monkeypatch):
+    class Wrapped(NamedTuple):
+        row: torch.Tensor
+
+    def in_slab(tensor):
+        spans = (
+            line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if SLAB in line
+        )
+        return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
+
+    def unwrap(batch, *, collate_fn_map):
+        return in_slab(torch_names.collate([each.row for each in batch], collate_fn_map=collate_fn_map))
+
+    class Loads(Ids):
+        def __getitem__(self, i):
+            return row, Wrapped(row), in_slab(default_collate([row, row]))
+
+    def stack(tensors, out):
+        note("stacked", in_slab=in_slab(out))
+        return torchs_stack(tensors, out=out)
+
+    (row,), torchs_stack = rows(1), torch.stack
+    monkeypatch.setitem(torch_names.default_collate_fn_map, Wrapped, unwrap)
+    monkeypatch.setattr(torch, "stack", lambda tensors, dim=0, out=None: stack(tensors, out))
+    ((_, by_handler, by_dataset),) = ours(DataLoader(Loads(2), 2, num_workers=1))
+    assert not by_handler and not by_dataset.any() and len(notes("stacked", in_slab=True)) == 1
 
 
 @pytest.mark.usefixtures("forked_workers")

@@ -3,16 +3,19 @@
 import os
 import random
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.utilities import seed as seeding
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, get_worker_info
 
 from lightning_data import shard
 from lightning_data.ranks.alarm import poll
+from lightning_data.workers.static.renewal import only_seeds
 from tests.conformance import Noisy, assert_resumes_anywhere
 from tests.kit import Augmented, Buckets, Ids, Shuffled, Validating, note, notes, seen, trainer, warned
 from tests.sources import HoldsGenerator, InPlace, UnseededGenerator
@@ -249,3 +252,11 @@ def test_a_killed_worker_changes_nothing(fatal):
 def test_nothing_is_loaded_ahead_outside_fit():
     trainer(1, options=STATIC).validate(Validating(), DataLoader(Noted(6, "val"), num_workers=2), verbose=False)
     assert len(notes("loaded")) == 6
+
+
+def test_lightnings_seeding_function_is_known_by_identity_and_not_by_name():
+    def pl_worker_init_function(worker):
+        pass
+
+    assert only_seeds(None) and only_seeds(partial(seeding.pl_worker_init_function, rank=0))
+    assert not only_seeds(pl_worker_init_function) and not only_seeds(partial(pl_worker_init_function))

@@ -21,15 +21,14 @@ from lightning_data.loaders.reading import progress_bar
 from lightning_data.loaders.samplers.base import is_stateless
 from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.loaders.seeds import LoaderSeeds
+from lightning_data.loaders.worker_setup import may_load_ahead
 from lightning_data.objects.parts import epoch_listeners_in, generators_in, length_of, overrides_iter, samplers_in
 from lightning_data.order.keys import derive_seed
 from lightning_data.order.layout import Tail
 from lightning_data.order.mixed import Mix
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
-from lightning_data.workers.bad_samples.mending import Refill
 from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.processes.renewal import only_seeds
 
 _CHUNK = 2**16  # entries drawn at a time, where an earlier pass is repeated
 
@@ -62,7 +61,7 @@ class IndexedLoader(PreparedLoader):
     @property
     def leaves_out(self) -> bool:
         """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
-        return (ledger := self.copy.config.ledger) is not None and ledger.refill is Refill.NEVER
+        return self.copy.config.leaves_out_bad_samples
 
     @property
     def depends_on_past(self) -> bool:
@@ -125,16 +124,11 @@ class IndexedLoader(PreparedLoader):
 
         A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
         """
-        if not (self.copy.config.static and self.order.is_known_ahead) or self.listeners.parts or position.cycle:
+        if not self.order.is_known_ahead or self.listeners.parts or position.cycle:
             return None
-        if self.loader.persistent_workers and self._workers_carry_draws():
+        if not may_load_ahead(self.loader, self.copy.config, self.context):
             return None
         return lambda: self.copy.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
-
-    def _workers_carry_draws(self) -> bool:
-        """Whether a worker's batches may depend on those that it has loaded before."""
-        unseeded = self.context.stage != "train" and generators_in((self.dataset, self.loader.collate_fn))
-        return bool(unseeded) or not only_seeds(self.loader.worker_init_fn)
 
     def catch_up(self, position: Position) -> None:
         earlier = [run for run in position.past if run.first < position.epoch] if self.depends_on_past else []

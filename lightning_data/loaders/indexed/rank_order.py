@@ -27,7 +27,7 @@ from lightning_data.order.dealing import count_steps, deal
 from lightning_data.order.keys import derive_seed
 from lightning_data.order.layout import BatchPlan, Layout, Tail, is_batch
 from lightning_data.order.tails import opening_size
-from lightning_data.workers.bad_samples.mending import plain_index
+from lightning_data.workers.errors import plain_index
 
 _PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare
 _HEAD = 8  # entries by which a resumed pass is recognised

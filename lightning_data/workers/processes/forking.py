@@ -13,6 +13,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -25,55 +26,54 @@ _LOOK_EVERY = 1.0  # seconds
 
 
 def end_with_parent() -> None:
-    """torch's workers watch the process that forked them, which may be a launcher or a fork server."""
+    """Ends this process when its parent ends, or the process that forked it: a launcher, or a fork server."""
 
-    def watch(sentinel: int, forked_by: int) -> None:
-        while not wait([sentinel], _LOOK_EVERY) and os.getppid() == forked_by:
+    def watch(sentinels: list[int], forked_by: int) -> None:
+        while not wait(sentinels, _LOOK_EVERY) and os.getppid() == forked_by:
             pass  # the sentinel stays open for as long as any later fork of the parent lives
         os._exit(0)
 
-    if parent := multiprocessing.parent_process():
-        threading.Thread(target=watch, args=(parent.sentinel, os.getppid()), daemon=True).start()
+    sentinel = getattr(multiprocessing.parent_process(), "sentinel", None)
+    threading.Thread(target=watch, args=([] if sentinel is None else [sentinel], os.getppid()), daemon=True).start()
 
 
 class Launcher:
-    """Its `process` stands for ``context.Process``. All start when the last of ``count`` does."""
+    """Runs each target in a worker, and keeps their process ids and exit codes in memory that the rank shares."""
 
-    def __init__(self, context: Any, count: int) -> None:
-        self._context = context
-        self._jobs: list[dict[str, Any]] = []
-        self.pids, self.codes = np.frombuffer(mmap.mmap(-1, 16 * count), np.int64).reshape(2, count)
+    def __init__(self, context: Any, targets: list[Callable[[], None]]) -> None:
+        self._context, self._targets = context, targets
+        self.pids, self.codes = np.frombuffer(mmap.mmap(-1, 16 * len(targets)), np.int64).reshape(2, -1)
         self.codes[:] = _RUNNING
-        self._launchers = min(math.isqrt(count), len(os.sched_getaffinity(0)))
-        self.own: Any = None
+        self._launchers = min(math.isqrt(len(targets)), len(os.sched_getaffinity(0)))
 
-    def process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "LaunchedProcess":
-        self._jobs.append({"target": target, "args": args})
-        return LaunchedProcess(self, len(self._jobs) - 1)
+    def start(self) -> list["LaunchedProcess"]:
+        self.own = self._context.Process(target=self._run, args=(0,), daemon=True)
+        self.own.start()
+        return [LaunchedProcess(self, number) for number in range(len(self.pids))]
 
-    def start(self) -> None:
-        if len(self._jobs) == len(self.pids):
-            self.own = self._context.Process(target=self._run, args=(0,), daemon=True)
-            self.own.start()
-            self._jobs = []
-
-    def _run(self, own: int) -> None:
+    def _run(self, launcher: int) -> None:
         gc.freeze()
         vars(multiprocessing.current_process())["_config"]["daemon"] = False  # or it may have no children
-        jobs = [([number], self._jobs[number]) for number in self._share_of(own)]
-        for other in range(1, self._launchers) if own == 0 else ():
-            jobs.insert(other, (self._share_of(other), {"target": self._run, "args": (other,)}))
-        children = []
-        for numbers, job in jobs:
-            children.append((numbers, child := self._context.Process(**job, daemon=True)))
-            child.start()
-            if job["target"] != self._run:
-                self.pids[numbers] = child.pid
+        first, *rest = self._share_of(launcher)
+        children = [self._fork_worker(first)]
+        for other in range(1, self._launchers) if launcher == 0 else ():
+            children.append((self._share_of(other), self._fork(partial(self._run, other))))
+        children += map(self._fork_worker, rest)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # only now: workers inherit the rank's handlers, as in torch
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         end_with_parent()
         while children := [each for each in children if not self._has_ended(*each)]:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+
+    def _fork(self, target: Callable[[], None]) -> Any:
+        child = self._context.Process(target=target, daemon=True)
+        child.start()
+        return child
+
+    def _fork_worker(self, number: int) -> tuple[list[int], Any]:
+        child = self._fork(self._targets[number])
+        self.pids[number] = child.pid
+        return [number], child
 
     def _share_of(self, launcher: int) -> list[int]:
         return list(range(launcher, len(self.pids), self._launchers))
@@ -85,19 +85,14 @@ class Launcher:
 
 
 class LaunchedProcess:
-    """What torch's pool and ours need of a ``Process``. If the launcher dies, its workers end with it."""
-
-    daemon = True
+    """Stands for the ``Process`` of a launcher's worker. If the launcher dies, its workers end with it."""
 
     def __init__(self, launcher: Launcher, number: int) -> None:
         self._launcher, self._number = launcher, number
 
-    def start(self) -> None:
-        self._launcher.start()
-
     @property
     def pid(self) -> int:
-        """The launcher's, until it has forked this one."""
+        """The worker's process id, or the launcher's until it has forked the worker."""
         return int(self._launcher.pids[self._number]) or self._launcher.own.pid
 
     @property

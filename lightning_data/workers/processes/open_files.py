@@ -9,7 +9,7 @@ Offsets = list[tuple[int, int, int, int]]  # descriptor, inode, flags and offset
 
 
 def read_only_files() -> Offsets:
-    """Before the fork, as the parent may read on after it."""
+    """Lists the files that are open for reading. Call it before the fork, as the parent may read on after it."""
     if sys.platform != "linux":
         return []
     import fcntl  # not on every platform that can import this package
@@ -24,7 +24,7 @@ def read_only_files() -> Offsets:
 
 
 def reopen(offsets: Offsets) -> None:
-    """After the fork. A file that cannot be opened again, as after a change of user, stays as it is."""
+    """Opens the files again in the child. One that cannot be opened, as after a change of user, stays as it is."""
     for fd, inode, flags, offset in offsets:
         with suppress(OSError):
             if os.fstat(fd).st_ino == inode:

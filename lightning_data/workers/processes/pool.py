@@ -1,188 +1,222 @@
-"""torch's worker processes, watched by us so that a death can be survived."""
+"""A pool of worker processes that answers requests in the order in which they were sent."""
 
 import os
 import queue
-import signal
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import cycle
-from typing import Any
+from dataclasses import dataclass
+from multiprocessing.sharedctypes import RawValue
+from typing import Any, NoReturn
 
 import psutil
-import torch
-from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling  # holds the list of workers whose death raises in the rank
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter  # the worker pool has no public name
 
-from lightning_data.workers.processes.sigterm import killed_when_terminated
-from lightning_data.workers.processes.starting import drawing_on_cpu
-from lightning_data.workers.transport.messages import Lost
+from lightning_data.objects.notes import add_note
+from lightning_data.workers.config import FetchRequest, PassSettings
+from lightning_data.workers.pinning import PinningThread
+from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError, describe_exit
+from lightning_data.workers.processes.starting import new_queue, start_processes
+from lightning_data.workers.processes.worker import IDLE, Worker, WorkerJob, WorkerStatus
+from lightning_data.workers.transport.messages import Lost, Route
+from lightning_data.workers.transport.slabs import Receiver
 
+_LOOK_EVERY = 0.1  # seconds between looks at whether the workers are alive
+_PATIENCE = 5.0  # seconds that a worker has to stop, as in torch
 _NICER = 10
-_LOOK_EVERY = 0.1  # seconds; torch looks every five
-
-# Ranks can be threads, and two forks at once are unsafe: filelock, which torch imports, refuses the second.
-_starting = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class WorkerDiedError(RuntimeError):
-    cure = (
-        "After SIGKILL, look for a lack of memory. To see a crash in this process, load these samples with"
-        " `num_workers=0`."
-    )
-
-    def __init__(self, exit_codes: dict[int, int | None]) -> None:
-        self.workers = list(exit_codes)
-        ends = [f"worker {worker} {_ending(code)}" for worker, code in exit_codes.items()]
-        super().__init__(
-            ", ".join(ends) or "a batch could not be read from its worker (try `DataOptions(fast_paths=False)`)"
-        )
-
-
-class WorkerTimeoutError(WorkerDiedError):
-    cure = "Look for stalled storage or a lock in the dataset, or raise the loader's `timeout`."
-
-    def __init__(self, worker: int, timeout: float) -> None:
-        RuntimeError.__init__(self, f"worker {worker} timed out after {timeout} seconds")
-        self.workers = [worker]
+@dataclass(frozen=True)
+class PoolSettings:
+    context: Any  # of multiprocessing
+    workers: int  # at the start
+    seed: int = 0
+    prefetch: int = 2  # requests for each worker
+    timeout: float = 0
+    pin_memory: bool = False
+    fast_paths: bool = True
+    in_turn: bool = True  # otherwise a request goes to the worker that has the fewest
+    most_workers: int = 0  # to which the pool may grow
 
 
-def _ending(code: int | None) -> str:
-    if code is not None and -code in signal.valid_signals():
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with code {code}"
+class Pool:
+    """Runs a job in workers. If one dies or times out, the pool ends them all, is ``failed``, and raises."""
 
+    def __init__(self, job: WorkerJob, settings: PoolSettings, receiver: Receiver | None = None) -> None:
+        self._pid, self._stopped, self.failed = os.getpid(), False, False
+        self._stopping: threading.Thread | None = None
+        self._pinning: PinningThread | None = None
+        self._job, self._settings, self._receiver = job, settings, receiver
+        self._workers: list[Worker] = []
+        self.processes: list[Any] = []
+        self._sent: dict[int, tuple[FetchRequest, int]] = {}  # by ticket, with its worker, until it is received
+        self._arrived: dict[int, Any] = {}  # by ticket
+        self._tickets = self._turn = 0
+        self._pass: PassSettings | None = None
+        self._told: set[int] = set()  # the workers that have had the settings of this pass
+        unread = max(settings.workers, settings.most_workers) * (settings.prefetch + 2)
+        self._answers = new_queue(settings.context, settings.fast_paths, unread)
+        self.grow(settings.workers)
+        if settings.pin_memory:
+            self._pinning = PinningThread(self._answers)
 
-class Pool(_MultiProcessingDataLoaderIter):
-    """It hands out no request before `begin`."""
+    def grow(self, count: int) -> None:
+        """Starts ``count`` more workers. The earlier ones keep the ``num_workers`` of their ``get_worker_info``."""
+        total = len(self._workers) + count
+        new = [self._new_worker(number, total) for number in range(len(self._workers), total)]
+        self._workers += new
+        try:
+            for process in start_processes(self._settings.context, self._settings.fast_paths, [w.run for w in new]):
+                self.processes.append(process)
+        finally:
+            for worker in new:
+                if worker.route is not None:
+                    worker.route.channel.close()
 
-    def __init__(self, loader: DataLoader[Any], progress: "weakref.WeakMethod[Callable[[], object]]") -> None:
-        self._shutdown = True  # for `__del__`, should torch fail before it has workers to stop
-        self._pid, self._stopping = os.getpid(), list[threading.Thread]()
-        self._progress = progress  # of its owner, which a cycle would keep alive with the workers
-        self.abandoned = False  # its pinning thread may still read a message
-        with _starting, drawing_on_cpu(), killed_when_terminated():
-            super().__init__(loader)
+    def _new_worker(self, number: int, total: int) -> Worker:
+        settings, route = self._settings, None
+        requests = new_queue(settings.context, settings.fast_paths, settings.prefetch + 2)
+        requests.cancel_join_thread()  # or the rank would wait at its exit for a dead worker to read
+        if self._receiver is not None:
+            route = Route(self._receiver.name, number, self._receiver.connect(number), settings.fast_paths)
+        status = RawValue(WorkerStatus, IDLE, IDLE)
+        return Worker(self._job, number, total, settings.seed, requests, self._answers, status, route)
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        signal_handling._remove_worker_pids(id(self))  # or torch's SIGCHLD handler raises in the user's step
-        self._worker_pids_set, self._workers_status = False, [True] * self._num_workers
+    @property
+    def has_room(self) -> bool:
+        return len(self._sent) < self._settings.prefetch * len(self._workers)
 
-    def begin(self, loader: DataLoader[Any], first: bool) -> None:
-        """How torch itself starts a pass. On living workers it waits for what they were asked before."""
-        super()._reset(loader, first)
+    def begin_pass(self, settings: PassSettings, turn: int = 0) -> None:
+        """Gives each worker ``settings`` with its next request. ``turn`` counts the pass's earlier requests."""
+        self._pass, self._turn, self._told = settings, turn, set()
 
-    def go_on(self, requests: Iterator[Any]) -> None:
-        """With other requests after those that are out."""
-        self._sampler_iter = requests
-        for _ in range((self._prefetch_factor or 2) * self._num_workers - len(self._task_info)):
-            self._try_put_index()
+    def send(self, request: FetchRequest) -> None:
+        """Hands a request to a worker without waiting. One that has settings begins a pass."""
+        if request.settings is not None:
+            self.begin_pass(request.settings)
+        worker = self._turn % len(self._workers) if self._settings.in_turn else self._least_busy()
+        ticket, self._tickets, self._turn = self._tickets, self._tickets + 1, self._turn + 1
+        self._sent[ticket] = request, worker
+        if worker not in self._told:
+            self._told.add(worker)
+            request = request._replace(settings=self._pass)
+        self._workers[worker].requests.put((ticket, request))
 
-    def next_goes_to_first_worker(self) -> None:
-        self._worker_queue_idx_cycle = cycle(range(self._num_workers))
+    def _least_busy(self) -> int:
+        self.has_all()
+        busy = [worker for ticket, (_, worker) in self._sent.items() if ticket not in self._arrived]
+        return min(range(len(self._workers)), key=busy.count)
+
+    def receive(self) -> Any:
+        """Waits for the result of the oldest request."""
+        ticket = next(iter(self._sent))
+        while ticket not in self._arrived:
+            self._wait_for_any(awaited=self._sent[ticket][1])
+        del self._sent[ticket]
+        return self._arrived.pop(ticket)
+
+    def discard(self) -> None:
+        """Waits for the results of all requests, and drops them."""
+        while self._sent:
+            self.receive()
 
     def has_all(self) -> bool:
-        """Takes in the answers that have arrived, and returns whether those are all."""
-        with suppress(queue.Empty):
-            while self._tasks_outstanding:
-                number, answer = self._data_queue.get(timeout=0)
-                self._task_info[number] += (answer,)
-                self._tasks_outstanding -= 1
-                if isinstance(answer, Lost):
-                    raise WorkerDiedError(self._dead())
-        return not self._tasks_outstanding
+        """Takes in the results that have arrived, and returns whether those are all."""
+        while len(self._arrived) < len(self._sent):
+            if not self._take_in(timeout=0):
+                return False
+        return True
 
-    def __next__(self) -> Any:
-        """Without torch's profiler label, which is dear beside a small batch, unless a profiler will see it."""
-        return super().__next__() if torch.autograd._profiler_enabled() else self._next_data()
+    def _wait_for_any(self, awaited: int) -> None:
+        timeout, status = self._settings.timeout, self._workers[awaited].status
+        since, progress = time.monotonic(), status.progress
+        while not self._take_in(min(timeout or _LOOK_EVERY, _LOOK_EVERY)):
+            if self._dead():
+                self._fail_for_deaths()
+            if status.progress != progress:
+                since, progress = time.monotonic(), status.progress
+            elif timeout and time.monotonic() - since >= timeout:
+                self._fail(WorkerTimeoutError, f"worker {awaited} timed out after {timeout} seconds", [awaited])
 
-    def _dead(self) -> dict[int, Any]:
-        return {
-            number: getattr(worker, "exitcode", None)
-            for number, worker in enumerate(self._workers)
-            if (self._workers_status[number] or self._persistent_workers) and not worker.is_alive()
-        }
-
-    def _try_get_data(self, timeout: float = _LOOK_EVERY) -> Any:
-        deadline, progress = time.monotonic() + timeout, None  # the loader's own, if it has one
-        while not (result := self._look(min(timeout, _LOOK_EVERY)))[0]:
-            if self._timeout and (look := self._progress()) is not None and progress != (progress := look()):
-                deadline = time.monotonic() + timeout
-            elif time.monotonic() >= deadline:
-                break
-        if not result[0] and self._timeout:
-            raise WorkerTimeoutError(self._task_info.get(self._rcvd_idx, (0,))[0], self._timeout)
-        return result
-
-    def _look(self, timeout: float) -> Any:
+    def _take_in(self, timeout: float) -> bool:
         try:
-            success, data = super()._try_get_data(timeout)
-        except RuntimeError as error:
-            ended = {n: getattr(w, "exitcode", None) for n, w in enumerate(self._workers) if not w.is_alive()}
-            if not ended:
-                raise
-            raise WorkerDiedError({n: code for n, code in ended.items() if code} or ended) from error
-        if success and isinstance(data[1], Lost):
-            for worker in self._workers:
-                worker.join(_LOOK_EVERY)
-            raise WorkerDiedError(self._dead())
-        return success, data
+            ticket, result = (self._pinning or self._answers).get(timeout=timeout)
+        except queue.Empty:
+            return False
+        except Exception as error:
+            if self._dead():  # torch's own transport asks the worker for each storage
+                self._fail_for_deaths()
+            self.failed = True
+            self._stop()
+            add_note(error, "While receiving a batch from a worker. If too many files are open, raise `ulimit -n`.")
+            raise
+        if isinstance(result, Lost):
+            for process in self.processes:
+                process.join(_LOOK_EVERY)
+            self._fail_for_deaths()
+        self._arrived[ticket] = result
+        return True
+
+    def _dead(self) -> dict[int, int | None]:
+        return {n: getattr(each, "exitcode", None) for n, each in enumerate(self.processes) if not each.is_alive()}
+
+    def _fail_for_deaths(self) -> NoReturn:
+        dead = self._dead()
+        dead = {worker: code for worker, code in dead.items() if code} or dead  # others end with a killed launcher
+        self._fail(WorkerDiedError, ", ".join(describe_exit(*each) for each in dead.items()), list(dead))
+
+    def _fail(self, kind: type[WorkerDiedError], what: str, workers: list[int]) -> NoReturn:
+        statuses = [self._workers[worker].status for worker in workers]
+        loading = [(status.ticket, status.sample) for status in statuses if status.ticket in self._sent]
+        ticket, sample = min(loading, default=(IDLE, IDLE))
+        self.failed = True
+        self._stop()
+        raise kind(what, len(workers), self._sent[ticket][0] if loading else None, sample)
 
     def stop_soon(self) -> None:
-        if not (self._shutdown or self._stopping):
-            self._stopping.append(threading.Thread(target=self._stop_gently, name="lightning_data stop", daemon=True))
-            self._stopping[0].start()
+        """Stops the workers in the background. Results that have arrived can still be received."""
+        if not self._stopped and self._stopping is None and os.getpid() == self._pid:
+            self._stopping = threading.Thread(target=self._stop_gently, name="lightning_data stop", daemon=True)
+            self._stopping.start()
 
-    def stop(self) -> None:
+    def stop(self) -> Receiver | None:
+        """Waits until the workers have ended. Returns the receiver, if other workers can take over its slabs."""
         if os.getpid() != self._pid:  # a fork has inherited this object
-            return
-        if not self._stopping:
+            return None
+        if self._stopping is None:
             self._stop()
-        elif self._stopping[0] is not threading.current_thread():
-            self._stopping[0].join()
+        elif self._stopping is not threading.current_thread():
+            self._stopping.join()
+        return None if self.failed or (self._pinning is not None and self._pinning.is_alive()) else self._receiver
 
-    _shutdown_workers = stop
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if not exiting():  # by then multiprocessing has ended the workers
+            self.stop()
 
     def _stop_gently(self) -> None:
-        """Freeing a large process takes as long as forking one, and must not hold up the workers that start now."""
-        for worker in self._workers if sys.platform == "linux" else ():
+        """Lowers the workers' priority first, since freeing a large process would hold up those that start now."""
+        for process in self.processes if sys.platform == "linux" else ():
             with suppress(AttributeError, psutil.Error, OSError):  # it is a thread, or has ended
-                for thread in psutil.Process(worker.pid).threads() if worker.is_alive() else ():
+                for thread in psutil.Process(process.pid).threads() if process.is_alive() else ():
                     os.setpriority(os.PRIO_PROCESS, thread.id, os.getpriority(os.PRIO_PROCESS, 0) + _NICER)
         self._stop()
 
     def _stop(self) -> None:
-        if not self._shutdown and hasattr(self, "_workers_status"):
-            if self._dead():
-                self.abandon()
-            super()._shutdown_workers()
-
-    def abandon(self) -> None:
-        """Ends the workers without the locks that a dead one may hold."""
-        self._shutdown = self.abandoned = True
+        if self._stopped:
+            return
+        self._stopped = True
+        patience = 0 if self.failed or self._dead() else _PATIENCE  # the others may wait for a dead one's lock
+        if self._pinning is not None:
+            self._pinning.done.set()
+            if self._pinning is not threading.current_thread():
+                self._pinning.join(patience)
         for worker in self._workers:
-            with suppress(AttributeError):  # a worker that is a thread
-                worker.kill()
-                worker.join()
-        if hasattr(self, "_pin_memory_thread"):
-            self._pin_memory_thread_done_event.set()  # it leaves by itself at its next look
-        for requests in self._index_queues:
-            requests.cancel_join_thread()
-            requests.close()
-
-
-def stop_workers(iterator: Iterator[Any] | None) -> None:
-    if stop := getattr(iterator, "_shutdown_workers", None):  # dropping the iterator waits for the garbage collector
-        stop()
-
-
-def started_here(iterator: Any) -> bool:
-    """Whether an iterator's workers are this process's, rather than those of a process that it was forked from."""
-    # multiprocessing tells a process's parent only by this attribute.
-    return all(getattr(worker, "_parent_pid", None) == os.getpid() for worker in getattr(iterator, "_workers", ()))
+            worker.status.stopping = True
+            worker.requests.put(None)
+        for process in self.processes:
+            process.join(patience)
+            with suppress(AttributeError):  # it is a thread
+                process.kill()
+                process.join()
+        for worker in self._workers:
+            worker.requests.close()

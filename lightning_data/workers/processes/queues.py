@@ -14,7 +14,7 @@ _LENGTH = 4  # bytes before each message
 
 
 class DirectQueue(queues.Queue):  # type: ignore[type-arg]
-    """Uses the private parts of the queue that its feeder thread uses."""
+    """A queue whose ``put`` does the feeder thread's work itself, through the same private attributes."""
 
     _thread: Any
     _wlock: Any
@@ -50,5 +50,5 @@ class DirectQueue(queues.Queue):  # type: ignore[type-arg]
 
 
 def direct_queue(context: Any, messages: int) -> DirectQueue:
-    """At most ``messages`` are ever unread in it, and these fit without blocking the writer."""
+    """Returns a queue in which ``messages`` unread ones fit without blocking the writer."""
     return DirectQueue(_PAGE // math.ceil(messages / _PAGES) - _LENGTH, context)

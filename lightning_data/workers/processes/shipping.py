@@ -7,16 +7,14 @@ from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter  # the only name for "a DataLoader's iterator"
 
 from lightning_data.memory.views import reduce_view
 from lightning_data.objects.pickling import Pickler
-
-LoaderIterator = _BaseDataLoaderIter
+from lightning_data.workers.torch_names import LoaderIterator
 
 
 class Shipper(Pickler):
-    """Also sends shared data by reference, and a live iterator as one that starts again on arrival."""
+    """A pickler that sends shared data by reference, and a live iterator as one that starts again on arrival."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, LoaderIterator) and not isinstance(obj, Restarted):
@@ -34,7 +32,6 @@ class Restarted(LoaderIterator):
 
     @classmethod
     def like(cls, iterator: Any) -> "Restarted":
-        # An iterator does not keep its loader, only these parts of it.
         settings = {
             "dataset": iterator._dataset,
             "collate_fn": iterator._collate_fn,
@@ -67,7 +64,7 @@ class Restarted(LoaderIterator):
 
 
 def arrive(data: bytes, environment: dict[str, str]) -> Any:
-    """Unpickles in a worker. One from a fork server has the environment of the time when the server started."""
+    """Unpickles in a worker, under the rank's environment. A fork server's is as old as the server."""
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)

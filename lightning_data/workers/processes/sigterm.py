@@ -11,14 +11,14 @@ from typing import Any
 
 
 def outlive_sigterm() -> None:
-    """In a worker. Programs that it starts would inherit ``SIG_IGN``, but do not inherit a handler."""
+    """Makes this worker ignore SIGTERM, by a handler. Programs that it starts would inherit ``SIG_IGN``."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: None)
 
 
 @contextmanager
 def killed_when_terminated() -> Iterator[None]:
-    """For processes that the block starts. torch and multiprocessing end a stuck one by SIGTERM, and wait for it."""
+    """Makes ``terminate`` kill the processes that the block starts, since they outlive SIGTERM and are waited for."""
     before = set(multiprocessing.active_children())
     try:
         yield
@@ -30,7 +30,7 @@ def killed_when_terminated() -> Iterator[None]:
 
 @contextmanager
 def own_workers_outliving_sigterm(loader: Any) -> Iterator[None]:
-    """For a DataLoader that starts a pool of its own in the block."""
+    """Makes the workers outlive SIGTERM that a DataLoader starts by itself in the block."""
     init = loader.worker_init_fn
     vars(loader)["worker_init_fn"] = partial(_start, init)
     try:

@@ -1,26 +1,35 @@
-"""Chooses how workers are started.
+"""Chooses how workers are started, and starts them.
 
 Where they would be spawned they come from a fork server, so that each does not import torch again. They still get a
 fresh copy of the dataset each epoch, which forcing ``persistent_workers`` would break.
 """
 
 import multiprocessing
+import os
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from multiprocessing import context
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch.multiprocessing
 
 from lightning_data.workers.processes.forking import Launcher
 from lightning_data.workers.processes.queues import direct_queue
+from lightning_data.workers.processes.sigterm import killed_when_terminated
 
 _FEW = 2  # workers, for which a launcher would save the rank less than it costs
 
-# Only these, and only if in use. Another module may make a generator on import, which all workers would then share.
+# Ranks can be threads, and two forks at once are unsafe: filelock, which torch imports, refuses the second.
+_starting = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
+
+# The fork server imports those of these that the rank has. Any other module may make a generator on import, which all
+# workers would then share.
 _PRELOADED = (
-    "lightning_data.workers.processes.worker",
+    "lightning_data.workers.indexed",
     "lightning_data.trainer.for_pytorch_lightning",
     "lightning_data.trainer.for_lightning",
     "torchvision",
@@ -30,10 +39,10 @@ _PRELOADED = (
 )
 
 
-def worker_context(chosen: context.BaseContext | None, fast: bool) -> Any:
-    """The user's choice if there is one."""
+def worker_context(chosen: BaseContext | None, fast_paths: bool) -> Any:
+    """Returns the multiprocessing context for a loader's workers, which is the user's if they chose one."""
     base: Any = chosen or torch.multiprocessing.get_context()
-    if not fast or sys.platform != "linux" or not _is_standard(base):
+    if not _has_fast_paths(base, fast_paths):
         return base
     method = base.get_start_method()
     if method == "fork" or (method == "spawn" and chosen is not None):
@@ -46,27 +55,29 @@ def worker_context(chosen: context.BaseContext | None, fast: bool) -> Any:
     return torch.multiprocessing.get_context("forkserver")
 
 
-def _is_standard(base: Any) -> bool:
-    """A context of the user's own making is left as it is."""
-    return type(base).__module__ == context.__name__
+def _has_fast_paths(context: Any, fast_paths: bool) -> bool:
+    """Returns False also for a context of the user's own making, such as one of threads, which is used as it is."""
+    return fast_paths and sys.platform == "linux" and type(context).__module__ == BaseContext.__module__
 
 
-class _FastContext(context.BaseContext):
-    def __init__(self, base: Any, workers: int, prefetch: int) -> None:
-        launches = workers > _FEW and base.get_start_method() == "fork"
-        vars(self).update(
-            Process=Launcher(base, workers).process if launches else base.Process,
-            Queue=partial(direct_queue, base, workers * (prefetch + 2)),
-            Event=base.Event,
-        )
+def new_queue(context: Any, fast_paths: bool, unread: int) -> Any:
+    """Returns a queue between a rank and its workers, in which at most ``unread`` messages will wait."""
+    return direct_queue(context, unread) if _has_fast_paths(context, fast_paths) else context.Queue()
 
 
-def pool_context(chosen: context.BaseContext | None, fast: bool, workers: int, prefetch: int) -> Any:
-    """For one pool of ours."""
-    base = worker_context(chosen, fast)
-    return _FastContext(base, workers, prefetch) if fast and sys.platform == "linux" and _is_standard(base) else base
+def start_processes(context: Any, fast_paths: bool, targets: list[Callable[[], None]]) -> Iterator[Any]:
+    """Runs each target in a process of its own, and yields the processes as they start."""
+    with _starting, drawing_on_cpu(), killed_when_terminated():
+        if len(targets) > _FEW and _has_fast_paths(context, fast_paths) and context.get_start_method() == "fork":
+            yield from Launcher(context, targets).start()
+            return
+        for target in targets:
+            process = context.Process(target=target, args=())
+            process.daemon = True
+            process.start()
+            yield process
 
 
 def drawing_on_cpu() -> AbstractContextManager[Any]:
-    """torch's iterators draw their seed on the default device, and the generator that we give them is the CPU's."""
+    """Makes the CPU the default device: for the seed that torch's iterators draw, and for workers that are forked."""
     return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")

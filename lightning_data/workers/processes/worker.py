@@ -1,85 +1,79 @@
-"""What torch's iterator gets in place of the dataset. ``get_worker_info().dataset`` stays the user's own."""
+"""What runs in a worker. User code finds the seeds and the ``get_worker_info`` that torch's workers give it."""
 
+import ctypes
 import gc
 import os
-import socket
+import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import get_worker_info
+import numpy as np
+import torch
 
 from lightning_data.objects.pickling import UnpicklableError
 from lightning_data.workers.config import FetchRequest
 from lightning_data.workers.errors import Failure
-from lightning_data.workers.fetchers import Fetcher, SampleFetcher
+from lightning_data.workers.fetchers import Fetcher
 from lightning_data.workers.processes.forking import end_with_parent
 from lightning_data.workers.processes.open_files import Offsets, reopen
-from lightning_data.workers.processes.renewal import Renewal
 from lightning_data.workers.processes.shipping import Shipper, arrive
 from lightning_data.workers.processes.sigterm import outlive_sigterm
-from lightning_data.workers.transport.messages import Sender
+from lightning_data.workers.torch_names import WorkerInfo, explain_crashes, numpy_seed, worker_module
+from lightning_data.workers.transport.messages import Route, Sender
 
 IDLE = -1
 
 
-def identity(batch: Any) -> Any:
-    return batch
+class WorkerStatus(ctypes.Structure):
+    """What a worker and its rank share in memory. The rank can still read it after the worker's death."""
+
+    _fields_ = [
+        ("ticket", ctypes.c_int64),  # of the request that it is loading, or IDLE
+        ("sample", ctypes.c_int64),  # which sample it is loading, if its fetcher says so, or IDLE
+        ("progress", ctypes.c_int64),  # whenever its fetcher changes this, the loader's `timeout` starts again
+        ("stopping", ctypes.c_bool),  # the rank wants no more batches
+    ]
+
+
+def seed_worker(number: int, count: int, seed: int, dataset: Any) -> None:
+    """Seeds the global generators and sets ``get_worker_info``, as torch does for a loader with this seed."""
+    generator = torch.Generator().manual_seed(seed)
+    base = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    random.seed(base + number)
+    torch.manual_seed(base + number)
+    np.random.seed(numpy_seed(base, number))
+    worker_module._worker_info = WorkerInfo(id=number, num_workers=count, seed=base + number, dataset=dataset)
 
 
 @dataclass(eq=False)
-class Worker:
-    """Runs a fetcher in a worker process, and sends what it makes or raises."""
+class WorkerJob:
+    """The user's code that each worker runs. It can be sent to a spawned process even if it holds lambdas."""
 
     fetcher: Fetcher
     worker_init_fn: Callable[[int], None] | None
-    files: Offsets = field(default_factory=list)
-    receiver: str | None = None  # where batches go, if not by torch's transport
-    channels: list[socket.socket] = field(default_factory=list)  # to it, one for each worker
-    fast: bool = True
-    renews: bool = False  # it outlives passes, though the user asked for new workers in each
-    fetching: Any = None  # the request that each worker is on, in shared memory
+    files: Offsets = field(default_factory=list)  # in which a forked worker needs an offset of its own
     pid: int = field(default_factory=os.getpid)
-    _pack: Callable[[Any], Any] = identity
-    _renewal: Renewal | None = None
 
-    def start(self, worker: int) -> None:
-        object.__setattr__(get_worker_info(), "dataset", self.fetcher.dataset)  # the info is read-only
-        if os.getpid() != self.pid:
-            self._start_process(worker)
-        if self.renews and self.fetcher.worker is not None:
-            self._renewal = Renewal(self.fetcher, self.worker_init_fn, worker)
-        elif self.worker_init_fn is not None:
-            self.worker_init_fn(worker)
-
-    def _start_process(self, worker: int) -> None:
+    def enter_process(self, worker: int) -> bool:
+        """Sets up a new worker process. Returns False, and does nothing, in a worker that is a thread."""
+        if os.getpid() == self.pid:
+            return False
         gc.freeze()  # freeing a CUDA tensor or event that a fork has inherited would abort the process
         self.fetcher.worker = worker
         reopen(self.files)
         end_with_parent()
+        explain_crashes()
         outlive_sigterm()
-        if self.receiver is not None:
-            sender = Sender(self.receiver, worker, self.channels.pop(worker), self.fast)
-            self._pack, self.fetcher.collating = sender.pack, sender.collate
-            self.close_channels()
+        return True
 
-    def close_channels(self) -> None:
-        while self.channels:
-            self.channels.pop().close()
+    def initialise(self, worker: int) -> None:
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
 
-    def __getitem__(self, request: FetchRequest) -> Any:
-        worker = self.fetcher.worker
-        if worker is None:
-            return self.fetcher[request]
-        self.fetching[worker] = request.number
-        try:
-            if self._renewal is not None:
-                self._renewal.before_fetch(request.settings)
-            result = self._pack(self.fetcher[request])
-        except Exception as error:
-            result = self._pack(Failure(error, worker))
-        self.fetching[worker] = IDLE
-        return result
+    def fetch(self, request: FetchRequest) -> Any:
+        return self.fetcher.fetch(request)
 
     def __reduce__(self) -> Any:
         try:
@@ -93,41 +87,58 @@ class Worker:
         return _rebuild, (data, dict(os.environ))
 
 
-class SampleWorker(Worker):
-    """The same for an iterator that is not torch's, to which it looks like the dataset."""
-
-    fetcher: SampleFetcher
-
-    def __getitems__(self, indices: Any) -> Any:
-        return self.fetcher.samples(indices)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.fetcher.dataset[index]
-
-    def __len__(self) -> int:
-        return len(self.fetcher.dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "fetcher" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.fetcher.dataset, name)
-
-    def collate(self, samples: Any) -> Any:
-        return self.fetcher.collate_fn(samples)
-
-
-class StatefulSampleWorker(SampleWorker):
-    """From Python 3.12 on, torchdata does not see these through ``__getattr__``."""
-
-    def state_dict(self) -> Any:
-        return self.fetcher.dataset.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self.fetcher.dataset.load_state_dict(state)
-
-
-def _rebuild(data: bytes, environment: dict[str, str]) -> Worker:
+def _rebuild(data: bytes, environment: dict[str, str]) -> WorkerJob:
     kind, attributes = arrive(data, environment)
-    worker: Worker = kind.__new__(kind)
-    worker.__dict__.update(attributes)
-    return worker
+    job: WorkerJob = kind.__new__(kind)
+    vars(job).update(attributes)
+    return job
+
+
+@dataclass(eq=False)
+class Worker:
+    """One worker of a pool. It answers each request with a batch or a `Failure`, until it gets None."""
+
+    job: WorkerJob
+    number: int
+    count: int  # of the pool's workers
+    seed: int
+    requests: Any  # a queue of its own
+    answers: Any  # the queue of all workers
+    status: WorkerStatus
+    route: Route | None  # for its batches, unless they go by torch's transport
+    _sender: Sender | None = None
+    _failed_start: Failure | None = None
+
+    def run(self) -> None:
+        with suppress(KeyboardInterrupt):  # the rank gets it too
+            self._start()
+            while (message := self.requests.get()) is not None:
+                if not self.status.stopping:
+                    self._answer(*message)
+        self.answers.cancel_join_thread()  # nobody will read what is left
+
+    def _start(self) -> None:
+        fetcher = self.job.fetcher
+        if self.job.enter_process(self.number):
+            fetcher.status = self.status
+            if self.route is not None:
+                self._sender = Sender(self.route)
+                fetcher.faster_collate = self._sender.faster(fetcher.collate_fn)
+        torch.set_num_threads(1)
+        seed_worker(self.number, self.count, self.seed, fetcher.dataset)
+        try:
+            self.job.initialise(self.number)
+        except Exception as error:
+            self._failed_start = Failure(error, self.number)
+
+    def _answer(self, ticket: int, request: FetchRequest) -> None:
+        self.status.ticket = ticket
+        try:
+            result = self._pack(self._failed_start or self.job.fetch(request))
+        except Exception as error:
+            result = self._pack(Failure(error, self.number))
+        self.status.ticket = IDLE
+        self.answers.put((ticket, result))
+
+    def _pack(self, result: Any) -> Any:
+        return result if self._sender is None else self._sender.pack(result)

@@ -1,1 +1,1 @@
-"""The way of a batch from a worker to its rank, and on to a GPU."""
+"""Moves a batch from a worker to its rank, and on to a GPU."""

@@ -31,7 +31,7 @@ def has_feed(device: torch.device) -> bool:
 
 
 class CudaFeed:
-    """One for a run."""
+    """Locks slabs, and copies batches to one device on a side stream. A run has one."""
 
     def __init__(self, device: torch.device, moves_datasets: bool) -> None:
         self.moves_datasets = moves_datasets  # no code of the user's would notice
@@ -41,7 +41,7 @@ class CudaFeed:
         self._collecting = threading.Lock()
 
     def lock(self, memory: Any) -> bool:
-        """What is not locked is left to torch's pinning, if the loader asks for that."""
+        """Page-locks a slab if there is room, and returns whether it did. Others are left to ``pin_memory``."""
         if not LARGE <= memory.nbytes <= self._room:
             return False
         with torch.cuda.device(self.device):
@@ -60,7 +60,7 @@ class CudaFeed:
             self._room += size
 
     def after_reads(self, give_back: Callable[[], None]) -> None:
-        """The current stream may hold a copy of the user's own."""
+        """Calls ``give_back`` once our stream and the current one, which may hold a user's copy, have got here."""
         if os.getpid() == self._pid:
             streams = self._stream, torch.cuda.current_stream(self.device)
             self._read.append(([stream.record_event() for stream in streams], give_back))
@@ -75,7 +75,7 @@ class CudaFeed:
                 self._collecting.release()
 
     def copy(self, batch: Any) -> Any:
-        """The batch with its large, page-locked tensors on the device. The host does not wait for them."""
+        """Returns the batch with its large, page-locked tensors on the device. The host does not wait for them."""
         self._collect()
         copies: list[torch.Tensor] = []
         with torch.cuda.stream(self._stream):
@@ -99,7 +99,7 @@ class CudaFeed:
         return value if len(copies) == before else rebuilt(value, contents)
 
     def resident(self, dataset: Any) -> Any:
-        """A `TensorDataset`, also in subsets, on the device. None if it would take too much of its memory."""
+        """Returns a copy on the device of a `TensorDataset`, also in subsets, or None if that would not fit well."""
         twin = shallow_copy(dataset)
         if isinstance(dataset, Subset):
             twin.dataset = self.resident(dataset.dataset)
@@ -113,7 +113,7 @@ class CudaFeed:
 
     @staticmethod
     def move_index(index: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        """From pageable memory, the host would wait for the device."""
+        """Moves an index to the device through pinned memory, so that the host does not wait."""
         if len(index) and not 0 <= index.min() <= index.max() < len(tensor):
             raise IndexError  # as a gather does on the host. On a GPU it would end the process's use of CUDA
         return index.pin_memory().to(tensor.device, non_blocking=True)

@@ -11,14 +11,15 @@ import socket
 from collections.abc import Callable
 from itertools import accumulate
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
 from lightning_data.objects.pickling import ReturningPickler
-from lightning_data.workers.transport.slabs import Slab, Supply, receivers
+from lightning_data.workers.transport.slabs import Slab, SlabSupply, receivers
 from lightning_data.workers.transport.stacking import LARGE, MOST_SLABS, Stacker
 
 _INLINE = 3000
@@ -31,15 +32,25 @@ class Lost:
     """Arrives in place of a batch whose memory could not be had."""
 
 
+class Route(NamedTuple):
+    """The way from one worker to its rank's `Receiver`."""
+
+    receiver: str  # its name
+    worker: int
+    channel: socket.socket
+    fast_paths: bool  # without them a batch is pickled as torch does it, and only kept out of the pipe if it is long
+
+
 class Sender:
-    """Lives in a worker process. If not ``fast``, it pickles as torch does, and keeps long messages out of the pipe."""
+    """Packs a worker's batches into short messages, which unpack themselves when the rank unpickles them."""
 
-    def __init__(self, receiver: str, worker: int, channel: socket.socket, fast: bool) -> None:
-        self._address, self._supply = (receiver, worker), Supply(channel)
-        self._stacker = Stacker(self._supply) if fast else None
+    def __init__(self, route: Route) -> None:
+        self._address, self._supply = (route.receiver, route.worker), SlabSupply(route.channel)
+        self._stacker = Stacker(self._supply) if route.fast_paths else None
 
-    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-        return collate_fn(samples) if self._stacker is None else self._stacker.collate(collate_fn, samples)
+    def faster(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
+        """Returns a stand-in for torch's own collate function. Any other's result is copied once."""
+        return self._stacker.collate if self._stacker is not None and collate_fn is default_collate else None
 
     def pack(self, batch: object) -> object:
         file, buffers = io.BytesIO(), list[memoryview]()
@@ -52,7 +63,7 @@ class Sender:
         return _Packet(*self._address, [slab.number for slab, _ in slabs], retired, body)
 
     def _place(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[SlabSpan]:
-        """Each gets a slab of its own, the smallest first, so that one that the user keeps holds no other."""
+        """Gives each buffer a slab of its own, the smallest first, so that one that the user keeps holds no other."""
         if self._stacker is None:
             return []
         places: dict[int, SlabSpan] = {}
@@ -63,7 +74,7 @@ class Sender:
         rest = sorted(set(range(len(buffers))) - places.keys(), key=lambda at: buffers[at].nbytes)
         for group in filter(None, [*([at] for at in rest[:MOST_SLABS]), rest[MOST_SLABS:]]):
             places.update(zip(group, self._copy([buffers[at] for at in group], slabs), strict=True))
-        self._stacker.end_batch(copied=sum(buffers[at].nbytes for at in rest))
+        self._stacker.stacked.clear()
         return [places[at] for at in range(len(buffers))]
 
     def _copy(self, buffers: list[memoryview], slabs: list[tuple[Slab, Any]]) -> list[SlabSpan]:

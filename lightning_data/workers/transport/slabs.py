@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -39,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class PageLocks(Protocol):
-    """For slabs that a GPU reads."""
+    """Page-locks the slabs that a GPU reads, and says when it has read them."""
 
     def lock(self, memory: Any) -> bool: ...
 
@@ -75,7 +74,7 @@ class Slab:
 
     @classmethod
     def receive(cls, channel: socket.socket) -> "Slab":
-        """Raises ``OSError`` if none has been sent."""
+        """Returns the next slab from the channel, or raises ``OSError`` if none has been sent."""
         message, fds, _, _ = socket.recv_fds(channel, _NUMBER.size, 1)
         if not fds:
             raise OSError("No descriptor has arrived.")
@@ -83,8 +82,8 @@ class Slab:
         return cls(_NUMBER.unpack(message)[0], memfd.map_shared(fds[0]), fds[0])
 
 
-class Supply:
-    """The worker's side."""
+class SlabSupply:
+    """Makes and reuses one worker's slabs."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._batch = channel, 0
@@ -97,7 +96,7 @@ class Supply:
         channel.setblocking(True)
 
     def take(self, size: int) -> tuple[Slab, Any]:
-        """A slab, and an array of ``size`` bytes in it that keeps it taken."""
+        """Returns a slab, and an array of ``size`` bytes in it that keeps it taken."""
         fitting = (each for each in self._slabs if size <= len(each.memory) - _HEADER <= 2 * size)
         slab = next(filter(Slab.is_free, fitting), None)
         if slab is None:
@@ -135,36 +134,34 @@ class Supply:
 
 
 class Receiver:
-    """The rank's side. It serves one set of workers at a time."""
+    """Maps the workers' slabs in the rank, and lends them to batches. It serves one pool at a time."""
 
     def __init__(self, locks: PageLocks | None = None) -> None:
         self._locks = locks
         self.name = secrets.token_hex(8)  # batches addressed to it are decoded as they are unpickled
         receivers[self.name] = self
         self._slabs: dict[int, dict[int, Slab]] = {}  # by worker and number
-        self._channels: list[socket.socket] = []
+        self._channels: dict[int, socket.socket] = {}  # by worker
         weakref.finalize(self, _close, self._channels)
 
-    def connect(self, workers: int) -> list[socket.socket]:
-        """Once any earlier workers have ended. Returns the new ones' ends, at which their slabs wait."""
-        _close(self._channels)
-        ends = []
-        for worker in range(workers):
-            own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            own.setblocking(False)
-            earlier, self._slabs[worker] = self._slabs.get(worker, {}), {}
-            for slab in earlier.values():
-                if slab.fd is not None and not slab.lent:
-                    slab.give_back()  # its batch may never have been read
-                    with suppress(OSError):  # the worker makes another
-                        slab.send(own)
-                        self._slabs[worker][slab.number] = slab
-            self._channels.append(own)
-            ends.append(theirs)
-        return ends
+    def connect(self, worker: int) -> socket.socket:
+        """Returns a new worker's end of its channel, at which the slabs of the ended worker with its number wait."""
+        own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        own.setblocking(False)
+        if worker in self._channels:
+            self._channels[worker].close()
+        self._channels[worker] = own
+        earlier, self._slabs[worker] = self._slabs.get(worker, {}), {}
+        for slab in earlier.values():
+            if slab.fd is not None and not slab.lent:
+                slab.give_back()  # its batch may never have been read
+                with suppress(OSError):  # the worker makes another
+                    slab.send(own)
+                    self._slabs[worker][slab.number] = slab
+        return theirs
 
     def lease(self, worker: int, number: int) -> Any:
-        """The slab's bytes. The worker gets it back when the array and all views of it are gone."""
+        """Returns a slab's bytes. The worker gets the slab back when the array and all views of it are gone."""
         slabs = self._slabs[worker]
         while number not in slabs:
             slab = Slab.receive(self._channels[worker])
@@ -177,8 +174,7 @@ class Receiver:
         slab.lent = True
         # NumPy lets a view of a view refer to the first owner; a memoryview in between makes this array the owner.
         view = np.frombuffer(memoryview(slab.memory)[_HEADER:], np.uint8)
-        later = self._locks.after_reads if self._locks is not None and slab.locked else None
-        weakref.finalize(view, _release, slab, later, _forks).atexit = False
+        weakref.finalize(view, _release, slab, self._locks, _forks).atexit = False
         return view
 
     def forget(self, worker: int, numbers: list[int]) -> None:
@@ -196,16 +192,19 @@ class Receiver:
 receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
 
 
-def _release(slab: Slab, later: Callable[[Callable[[], None]], None] | None, forks: int) -> None:
-    give_back = partial(_give_back, slab, forks == _forks)
-    give_back() if later is None else later(give_back)
+def _release(slab: Slab, locks: PageLocks | None, forks: int) -> None:
+    forked = forks != _forks
+
+    def give_back() -> None:
+        if not forked:  # otherwise a child may still hold the batch
+            slab.give_back()
+
+    if locks is not None and slab.locked:
+        locks.after_reads(give_back)
+    else:
+        give_back()
 
 
-def _give_back(slab: Slab, unshared: bool) -> None:
-    if unshared:  # otherwise a child may still hold the batch
-        slab.give_back()
-
-
-def _close(channels: list[socket.socket]) -> None:
+def _close(channels: dict[int, socket.socket]) -> None:
     while channels:
-        channels.pop().close()
+        channels.popitem()[1].close()

@@ -1,75 +1,49 @@
-"""Lets a worker's collate function stack large tensors straight into slabs, so that nothing copies them afterwards."""
+"""Does the work of ``default_collate`` in a worker, and stacks large tensors straight into slabs."""
 
-import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map  # documented, but not exported
 
 from lightning_data.memory.views import is_plain
-from lightning_data.workers.transport.slabs import Slab, Supply
+from lightning_data.workers.torch_names import (
+    collate,
+    collate_numpy_array_fn,
+    collate_tensor_fn,
+    default_collate_fn_map,
+)
+from lightning_data.workers.transport.slabs import Slab, SlabSupply
 
 LARGE = 2**17  # bytes from which data is used where it lies instead of being copied out
 MOST_SLABS = 32  # that one batch's tensors get for themselves
-_WORTH_WATCHING = 2**20  # bytes of a batch that had to be copied
 
 
-def torch_stacks() -> bool:
-    """Whether the default collate function still treats tensors as torch does."""
-    return default_collate_fn_map[torch.Tensor] is collate_tensor_fn
-
-
-class Stacker(TorchFunctionMode):
-    """Serves ``default_collate``, and as a mode also the calls of ``torch.stack`` in a collate function of the user's.
-
-    The mode slows each of torch's functions a little, so it is on only for as long as it saves a large copy.
-    """
-
-    def __init__(self, supply: Supply) -> None:
+class Stacker:
+    def __init__(self, supply: SlabSupply) -> None:
         self._supply = supply
-        self._thread = threading.get_ident()  # slabs are for it alone, and a dataset may collate on other threads
         self.stacked: dict[int, Slab] = {}  # by address, since the last batch was sent
-        self._copied_without: int | None = None  # bytes of the batch after which the mode was turned on
-        self._watches = False
-        if torch_stacks():
-            default_collate_fn_map[torch.Tensor] = self._collate_tensors
 
-    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-        if not self._watches:
-            return collate_fn(samples)
-        with self:
-            return collate_fn(samples)
+    def collate(self, samples: Any) -> Any:
+        return collate(samples, collate_fn_map={kind: self._handler(fn) for kind, fn in default_collate_fn_map.items()})
 
-    def end_batch(self, copied: int) -> None:
-        self.stacked.clear()
-        if self._copied_without is None and copied >= _WORTH_WATCHING:
-            self._copied_without, self._watches = copied, True
-        elif self._copied_without is not None and copied >= self._copied_without:
-            self._watches = False
+    def _handler(self, registered: Callable[..., Any]) -> Callable[..., Any]:
+        """Replaces torch's handler of tensors. A handler of the user's gets torch's table, and so sees no slab."""
+        if registered is collate_tensor_fn:
+            return self._stack
+        return registered if registered is collate_numpy_array_fn else partial(_with_torchs_table, registered)
 
-    def _collate_tensors(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
+    def _stack(self, tensors: Any, *, collate_fn_map: Any = None) -> Any:
+        first, count = tensors[0], len(tensors)
         if not is_plain(first):
-            return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-        out = self._in_slab(first, len(batch))
-        return torch.stack(batch, out=first.new_empty(len(batch), *first.shape) if out is None else out)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.stack and args and args[1:] in ((), (0,)) and kwargs.keys() <= {"dim"}:
-            tensors = args[0]
-            alike = all(is_plain(each) and each.is_contiguous() and each.dtype == tensors[0].dtype for each in tensors)
-            if tensors and alike and not kwargs.get("dim"):
-                return func(tensors, out=self._in_slab(tensors[0], len(tensors)))
-        return func(*args, **kwargs)
-
-    def _in_slab(self, first: torch.Tensor, count: int) -> torch.Tensor | None:
-        size = count * first.nbytes
-        if size < LARGE or len(self.stacked) >= MOST_SLABS or threading.get_ident() != self._thread:
-            return None
-        slab, view = self._supply.take(size)
+            return collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
+        if count * first.nbytes < LARGE or len(self.stacked) >= MOST_SLABS:
+            return torch.stack(tensors, out=first.new_empty(count, *first.shape))
+        slab, view = self._supply.take(count * first.nbytes)
         out = torch.from_numpy(view).view(first.dtype).view(count, *first.shape)
         self.stacked[out.data_ptr()] = slab
-        return out
+        return torch.stack(tensors, out=out)
+
+
+def _with_torchs_table(handler: Callable[..., Any], samples: Any, *, collate_fn_map: Any = None) -> Any:
+    return handler(samples, collate_fn_map=default_collate_fn_map)

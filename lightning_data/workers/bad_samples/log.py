@@ -1,46 +1,41 @@
-"""A rank's account of one loader's bad samples. They count when their batch is taken, not when it is prefetched."""
+"""Counts one loader's bad samples over all ranks. They count when their batch is taken, not when it is prefetched."""
 
-import ctypes
-import multiprocessing
 import warnings
-from collections.abc import Collection
-from typing import Any
 
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
-from lightning_data.workers.bad_samples.mending import NOWHERE, Bad, Refill, Repair, Rules, key_of
+from lightning_data.workers.bad_samples.replacing import BadSample, Refill, Repair, SkipRules, key_of
 from lightning_data.workers.errors import WorkerTracebackError
 
 _MOST_SPARES = 1024
 
 
 class BadSampleLog:
-    """``key`` is the same for this loader on all ranks, and after a reload."""
+    """Warns of each bad sample once, and raises at one too many. ``key`` names the loader alike on all ranks."""
 
     def __init__(self, limit: int, refill: Refill, stats: LoaderStats, name: str, ranks: Ranks, key: str) -> None:
         self.limit, self.refill, self._stats = limit, refill, stats
         self._name, self._ranks, self._key = name, ranks, key
         self._known = set(map(key_of, stats.bad_samples))
-        self.killers: dict[str, Bad] = {}  # they are not tried again
+        self._killers: dict[str, BadSample] = {}
 
     @property
     def spares(self) -> int:
-        """How many of an order's first entries hold a good one, with some to choose from."""
+        """How many of an order's first entries are sure to hold a good one, and some more to choose from."""
         return 0 if self.refill is Refill.NEVER else min(self.limit + 16, _MOST_SPARES)
 
-    def rules(self, workers: int, suspects: Collection[int]) -> Rules:
-        loading: Any = multiprocessing.RawArray(ctypes.c_int64, [NOWHERE] * workers) if workers else None
-        return Rules(self.limit, self.refill, dict(self.killers), frozenset(suspects), loading)
+    def new_rules(self) -> SkipRules:
+        return SkipRules(self.limit, self.refill, self._killers)
 
-    def enter(self, repair: Repair) -> None:
+    def add(self, repair: Repair) -> None:
         for key, bad in repair.bad.items():
             if key not in self._known:
                 self._known.add(key)
                 self._stats.bad_samples.append(bad.index)
                 if (count := self._ranks.tally(f"bad samples/{self._key}", key)) is not None:
-                    self._tell(bad, count)
+                    self._report(bad, count)
                 elif len(self._known) > self.limit:  # another rank has met it first, and is about to raise too
-                    self._tell(bad, len(self._known))
+                    self._report(bad, len(self._known))
         if not repair.indices and self.refill is not Refill.NEVER:
             last = list(repair.bad.values())[-1]
             self._fail(
@@ -49,7 +44,7 @@ class BadSampleLog:
                 last,
             )
 
-    def _tell(self, bad: Bad, count: int) -> None:
+    def _report(self, bad: BadSample, count: int) -> None:
         if count > self.limit:
             self._fail(
                 f"{self._name} has {count} bad samples, which is more than `DataOptions(max_bad_samples={self.limit})`."
@@ -63,7 +58,7 @@ class BadSampleLog:
             stacklevel=1,
         )
 
-    def _fail(self, finding: str, last: Bad) -> None:
+    def _fail(self, finding: str, last: BadSample) -> None:
         self._ranks.setting_up(f"loading {self._name}")
         error = RuntimeError(f"{finding} The last is sample {last.index!r} ({last.cause}).")
         raise error from (WorkerTracebackError(last.trace) if last.trace else None)
