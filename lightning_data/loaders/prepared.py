@@ -21,7 +21,7 @@ from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import has_state, is_torch_loader, length_of
 from lightning_data.order.layout import Layout
 from lightning_data.ranks.base import Ranks
-from lightning_data.workers.processes.pool import stop_workers
+from lightning_data.workers.lifetime import stop_workers
 from lightning_data.workers.stream_states import SavedState
 
 Shape = dict[str, int | None]  # the number of ranks, the batch size and, for a stream, the number of workers

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lightning_data.ranks.alarm import poll
+from lightning_data.ranks.polling import poll
 from tests.kit import free_port, notes, start_ranks, wait_for, warned
 from tests.soak import job
 

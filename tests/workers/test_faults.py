@@ -15,7 +15,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Subset
 
 from lightning_data import shard
-from lightning_data.ranks.alarm import poll
+from lightning_data.ranks.polling import poll
 from tests.kit import Augmented, Ids, Recorder, Reusable, Shuffled, Stream, notes, seen, trainer, warned
 
 

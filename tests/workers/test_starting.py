@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.loaders.context import Context
-from lightning_data.ranks.alarm import poll
+from lightning_data.ranks.polling import poll
 from tests.kit import Ids, Recorder, Validating, note, notes, python, seen, trainer, warned
 
 

@@ -13,11 +13,10 @@ from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.samplers.base import SeededSampler
-from lightning_data.objects.parts import generators_in, length_of, overrides_iter
+from lightning_data.loaders.worker_setup import may_load_ahead
+from lightning_data.objects.parts import length_of, overrides_iter
 from lightning_data.order.layout import Layout, Tail
-from lightning_data.workers.bad_samples.mending import Refill
 from lightning_data.workers.config import LoaderPass
-from lightning_data.workers.processes.renewal import only_seeds
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -69,7 +68,7 @@ class IndexedDescription(PreparedLoader):
     @property
     def leaves_out(self) -> bool:
         """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
-        return (ledger := self.copy.config.ledger) is not None and ledger.refill is Refill.NEVER
+        return self.copy.config.leaves_out_bad_samples
 
     def has_opening(self) -> bool:
         return self.predictable and self.order.has_opening(self.passes.seeds, self.passes.tail)
@@ -83,14 +82,8 @@ class IndexedDescription(PreparedLoader):
 
         A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
         """
-        if self.listeners.parts or position.cycle or not self.copy.config.static:
+        if self.listeners.parts or position.cycle or not may_load_ahead(self.loader, self.copy.config, self.context):
             return None
         if not self.order.is_known_ahead(position.seeds):
             return None
-        if self.loader.persistent_workers and self._workers_carry_draws():
-            return None
         return lambda: self.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
-
-    def _workers_carry_draws(self) -> bool:
-        unseeded = self.context.stage != "train" and generators_in((self.dataset, self.loader.collate_fn))
-        return bool(unseeded) or not only_seeds(self.loader.worker_init_fn)
