@@ -1,4 +1,4 @@
-"""A position as plain data, and back."""
+"""Turns a position into the plain data of a checkpoint, and back."""
 
 import io
 import pickle
@@ -26,13 +26,13 @@ def encode(position: Position, loader: PreparedLoader) -> PositionRecord:
     stream, end = position.stream, position.previous
     previous: dict[str, Any] | None = None
     if end is not None:
-        previous = {"finished": end.finished, "head": end.head, "drifts": end.drifts, "state": None, "bookmark": None}
+        previous = {"finished": end.finished, "head": end.head, "drifts": end.changed_itself}
         try:
-            previous.update(state=_saved(end.state, loader), bookmark=_bookmark(end.bookmark, loader))
+            previous.update(state=_encode_state(end.state, loader), bookmark=_encode_bookmark(end.bookmark, loader))
         except _NotPlainError:
-            previous["drifts"] = not end.finished
+            previous.update(drifts=not end.finished, state=None, bookmark=None)
     try:
-        bookmark = _bookmark(stream.bookmark, loader)
+        bookmark = _encode_bookmark(stream.bookmark, loader)
     except _NotPlainError:
         bookmark = None
     return PositionRecord(
@@ -51,10 +51,10 @@ def encode(position: Position, loader: PreparedLoader) -> PositionRecord:
     )
 
 
-def _bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[str, Any] | None:
+def _encode_bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[str, Any] | None:
     if bookmark is None:
         return None
-    workers = [[_saved(worker.saved, loader), worker.behind] for worker in bookmark.state.workers]
+    workers = [[_encode_state(worker.saved, loader), worker.behind] for worker in bookmark.state.workers]
     return {
         "batches": bookmark.batches,
         "workers": workers,
@@ -63,8 +63,8 @@ def _bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[str, An
     }
 
 
-def _saved(data: bytes | None, loader: PreparedLoader) -> dict[str, Any] | None:
-    """A loader's state is stored as it is, as Lightning does. A dataset's must not make the file harder to load."""
+def _encode_state(data: bytes | None, loader: PreparedLoader) -> dict[str, Any] | None:
+    """Encodes a loader's state as it is, as Lightning does, and a dataset's only if it is plain data."""
     if data is None:
         return None
     saved = SavedState.loads(data)
@@ -82,8 +82,8 @@ def _saved(data: bytes | None, loader: PreparedLoader) -> dict[str, Any] | None:
 def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Position:
     stream, end, previous = record["stream"], record["previous"], None
     if end is not None:
-        bookmark = _read_bookmark(end["bookmark"])
-        previous = PassEnd(_read_saved(end["state"]), end["finished"], end["head"], bookmark, end["drifts"])
+        bookmark = _decode_bookmark(end["bookmark"])
+        previous = PassEnd(_decode_state(end["state"]), end["finished"], end["head"], bookmark, end["drifts"])
     held = _by_path(stream["generators"], loader) if isinstance(stream["generators"], list) else stream["generators"]
     return Position(
         epoch,
@@ -94,19 +94,19 @@ def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Positi
         past=tuple(PastEpochs(*run) for run in record["past"]),
         previous=previous,
         stream=StreamPosition(
-            held or {}, _read_bookmark(stream["bookmark"]), tuple(stream["skipped"]), stream["first_item"]
+            held or {}, _decode_bookmark(stream["bookmark"]), tuple(stream["skipped"]), stream["first_item"]
         ),
     )
 
 
-def _read_bookmark(stored: dict[str, Any] | None) -> Bookmark | None:
+def _decode_bookmark(stored: dict[str, Any] | None) -> Bookmark | None:
     if stored is None:
         return None
-    workers = tuple(WorkerState(_read_saved(saved), behind) for saved, behind in stored["workers"])
+    workers = tuple(WorkerState(_decode_state(saved), behind) for saved, behind in stored["workers"])
     return Bookmark(stored["batches"], StreamState(workers, stored["turn"]), tuple(stored["digests"]))
 
 
-def _read_saved(stored: dict[str, Any] | None) -> bytes | None:
+def _decode_state(stored: dict[str, Any] | None) -> bytes | None:
     if stored is None:
         return None
     state = stored["own_state"] if "own_state" in stored else load_plain(from_text(stored["state"]))
@@ -115,7 +115,7 @@ def _read_saved(stored: dict[str, Any] | None) -> bytes | None:
 
 
 def _by_path(states: list[Any], loader: PreparedLoader) -> dict[str, Any]:
-    """Format version 1 lists the states of the generators that are attributes of a stream's parts."""
+    """Returns generators' states by path. Format version 1 lists those that are attributes of a stream's parts."""
     held = direct_generators(datasets_in(loader.dataset, loader.loader if loader.copy is None else None))
     by_id = dict(zip(map(id, held), states, strict=True)) if len(held) == len(states) else {}
     found = loader.stream_generators().items()

@@ -38,7 +38,7 @@ from lightning_data.objects.parts import (
     holds_iterator,
     is_torch_loader,
     length_of,
-    mixture_in,
+    multi_source_stage,
     overrides_iter,
     samplers_in,
 )
@@ -153,17 +153,18 @@ def _is_same_on_all_ranks(order: RankOrder, seeds: EpochSeeds) -> bool:
 
 
 def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> PreparedLoader:
-    """Only `shard` splits a stream: many split themselves, and a second split would lose data in silence."""
+    """Describes a stream, which is split only under `shard`: a second split would lose data in silence."""
     splitters, listeners = splitters_of(loader), EpochListeners(context.epoch_calls)
     sources = [stream_of(loader), *(splitter.source for splitter in splitters)]
     continuous = holds_iterator(sources) or (is_torch_loader(loader) and bool(held_iterators(loader)))
-    _bind(splitters, loader, context, runs_on=continuous or any(map(has_state, sources)))
+    _bind(splitters, loader, context, continues=continuous or any(map(has_state, sources)))
     check = SplitCheck(context, splitters, context.stats.workers)
-    check.archives()
+    check.compare_file_orders()
     copy = _copy_stream(loader, splitters, listeners, context)
     context.stats.stream, context.stats.sharded = True, bool(splitters)
-    if (mixture := mixture_in(sources[0])) is not None and (copy is not None or not context.stats.workers):
-        context.stats.mixes(mixture.sizes)
+    stage = multi_source_stage(stream_of(loader))
+    if stage is not None and (copy is not None or not context.stats.workers):  # torch's own workers count no sources
+        context.stats.mixes(stage._source_sizes() or {})
     if context.replicas > 1:
         context.stats.split = Split.SHARD if splitters else Split.UNKNOWN
         if context.split and not splitters and hides_unsplit_loader(loader):
@@ -184,15 +185,24 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     return prepared
 
 
-def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: bool) -> None:
-    batch_size = (loader.batch_size if is_torch_loader(loader) else None) or 1
-    if mixture_in(stream_of(loader)) is not None:  # a small source has no whole batch for each worker
+def _bind(splitters: list[Splitter], loader: Any, context: Context, continues: bool) -> None:
+    """Tells each splitter its rank, and how the loader batches its items. A collective."""
+    stream, is_torch = stream_of(loader), is_torch_loader(loader)
+    batch_size = (loader.batch_size if is_torch else None) or 1
+    if multi_source_stage(stream) is not None:  # a small source has no whole batch for each worker
         batch_size = 1
-    blocks = context.stage == "predict" and context.options.gather_predictions
-    direct = isinstance(stream_of(loader), ShardedStream) and not (is_torch_loader(loader) and overrides_iter(loader))
-    direct = direct or (isinstance(stream_of(loader), ShardedStream) and overrides_get_iterator(loader))
+    own_iteration = is_torch and overrides_iter(loader)
+    spec = ShardSpec(
+        context.rank,
+        context.replicas,
+        batch_size,
+        whole_batches=context.stage == "predict" and context.options.gather_predictions,
+        exact=not context.pad,
+        feeds_loader=isinstance(stream, ShardedStream) and (not own_iteration or overrides_get_iterator(loader)),
+        continues=continues,
+    )
     for splitter in splitters:
-        splitter.bind(ShardSpec(context.rank, context.replicas, batch_size, blocks, not context.pad, direct, runs_on))
+        splitter.bind(spec)
         if hugging_face.is_stream(splitter.source) and context.ranks.size > 1:
             hugging_face.agree_on_order(splitter.source, context)
             splitter.split_again()
@@ -201,10 +211,11 @@ def _bind(splitters: list[Splitter], loader: Any, context: Context, runs_on: boo
 def _copy_stream(
     loader: Any, splitters: list[Splitter], listeners: EpochListeners, context: Context
 ) -> RankCopy | None:
+    """Returns this rank's copy of the loader, or None if the user's own loader must be iterated."""
     if not is_torch_loader(loader) or has_state(loader) or overrides_get_iterator(loader):
         return None  # it keeps its position in itself, where the user's code may look for it
     if isinstance(loader.dataset, IterDataPipe):
-        return None  # torch's iterator splits and seeds these by their type
+        return None  # torch's iterator splits and seeds a DataPipe by its type
     sources = [loader.dataset, *(splitter.source for splitter in splitters)]
     config = stream_config(loader, context, sources, partial(WatchedInit, splitters) if splitters else None)
     return RankCopy(loader, config, Passes(listeners), sources[1:])

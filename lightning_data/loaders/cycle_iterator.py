@@ -10,8 +10,8 @@ T = TypeVar("T")
 class CycleIterator(Generic[T]):
     """Repeats a loader for ``length`` batches per rank and epoch, or without end.
 
-    In a Trainer the loader is split, and reshuffled on each pass. Beside other loaders, an endless one lasts as long
-    as they do.
+    Once it is prepared, the loader is split, and reshuffled on each pass. Beside other loaders, an endless one lasts as
+    long as they do.
     """
 
     def __init__(self, loader: Iterable[T], length: int | None = None) -> None:

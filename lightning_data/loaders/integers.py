@@ -1,28 +1,30 @@
-"""Digests of the plain attributes in a sampler or stream: where code of the user's would put a position.
+"""Digests the plain attributes of a sampler or stream, where the user's own code would keep a position.
 
-They decide one thing: that a user who changes these integers while a checkpoint loads resumes the loader themselves.
+A user who changes these integers while a checkpoint loads is taken to resume the loader themselves.
 """
 
 from typing import Any
 
 from lightning_data.objects.fingerprint import fingerprint
 
-_PLACE = ("rank", "num_replicas")
-_BEGINNING = 32
+_RANK_ATTRIBUTES = ("rank", "num_replicas")
+_BEGINNING = 32  # members of a list that are digested
 
 
 def integers_in(parts: list[Any]) -> int:
-    return fingerprint([value for name, value in _attributes(parts) if type(value) is int and name not in _PLACE])
+    return fingerprint(
+        [each for name, each in _attributes(parts) if type(each) is int and name not in _RANK_ATTRIBUTES]
+    )
 
 
 def dataset_integers(parts: list[Any]) -> int:
-    """For a warning. An indexable dataset's epoch is ours to set."""
+    """Returns a digest of an indexable dataset's integers, for a warning. It leaves out the epoch, which we set."""
     return fingerprint([value for name, value in _attributes(parts) if type(value) is int and "epoch" not in name])
 
 
 def stream_contents(parts: list[Any]) -> int:
-    """For a warning. With the beginnings of its lists, which a stream may shuffle in place."""
-    values = [value for name, value in _attributes(parts) if type(value) in (int, list) and name not in _PLACE]
+    """Returns a digest of a stream's integers and of how its lists begin, to warn of one that shuffles in place."""
+    values = [each for name, each in _attributes(parts) if type(each) in (int, list) and name not in _RANK_ATTRIBUTES]
     return fingerprint([value[:_BEGINNING] if type(value) is list else value for value in values], sampled=True)
 
 

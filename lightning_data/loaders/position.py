@@ -1,4 +1,4 @@
-"""How far a loader has been consumed. What has only been prefetched does not count."""
+"""Says how far a loader has been consumed. What has only been prefetched does not count."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,16 +8,16 @@ from lightning_data.workers.config import StreamState
 
 
 class PastEpochs(NamedTuple):
-    """A run of like epochs, for a sampler or stream that depends on how it was read before."""
+    """Records consecutive epochs that were read alike, for a sampler or stream that depends on earlier reads."""
 
     first: int
     epochs: int
-    passes: int  # in each
+    passes: int  # in each epoch
     asked: int  # calls of `next` in the last pass of each, counting one that found the end
 
 
 class Bookmark(NamedTuple):
-    """A stream's own state, and digests of the batches that followed it, by which a resume checks it."""
+    """Holds a stream's own state, and digests of the batches that followed it, by which a resume checks it."""
 
     batches: int
     state: StreamState
@@ -25,20 +25,20 @@ class Bookmark(NamedTuple):
 
 
 class PassEnd(NamedTuple):
-    """How the pass before this one ended."""
+    """Records how the pass before this one ended."""
 
     state: bytes | None = None  # of the loader, or of a stream that is read without workers
     finished: bool = False  # it ran to its end
     head: int | None = None
     bookmark: Bookmark | None = None
-    drifts: bool = False  # it left the stream's attributes changed
+    changed_itself: bool = False  # the pass left the stream's attributes changed
 
 
 class StreamPosition(NamedTuple):
-    generators: Mapping[str, Any] = {}  # states of those that the stream holds, at the start of the pass
+    generators: Mapping[str, Any] = {}  # the states of the stream's generators at the start of the pass
     bookmark: Bookmark | None = None
     skipped: tuple[int, int] = (0, 0)  # items and batches of the pass that were consumed on other ranks or workers
-    first_item: int | None = None  # a digest
+    first_item: int | None = None  # a digest of the stream's first item, before it is split
 
 
 class Position(NamedTuple):
@@ -54,7 +54,7 @@ class Position(NamedTuple):
     restored_by_user: bool = False  # the user's own code has restored this position from a checkpoint
 
     def after_pass(self, asked: int | None = None, end: PassEnd | None = None) -> "Position":
-        """The start of the next pass. ``asked`` is given if that depends on this one."""
+        """Returns the start of the next pass. ``asked`` is given if that pass depends on how far this one was read."""
         past = self.past
         if asked is not None:
             past = past[:-1] if past and past[-1].first == self.epoch else _joined(past)
@@ -62,7 +62,7 @@ class Position(NamedTuple):
         return Position(self.epoch, self.cycle + 1, seeds=self.seeds, past=past, previous=end)
 
     def in_epoch(self, epoch: int) -> "Position":
-        """The start of an epoch, given the start of a pass."""
+        """Returns the start of an epoch, given the start of a pass."""
         return Position(epoch, past=self.past, previous=self.previous)
 
 

@@ -9,7 +9,7 @@ from lightning_data.order.turns import Shares, whole_shares
 
 
 def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Shares:
-    """One for each source, and 0 for one without a weight. ``sizes`` is by the sources' names or numbers."""
+    """Returns the weights as whole numbers, one for each source, or raises. ``sizes`` is by name or number."""
     if hasattr(weights, "keys"):  # also a pandas Series, which `value_counts` has put in another order
         if (weights := dict(weights)).keys() != sizes.keys():
             raise ValueError(

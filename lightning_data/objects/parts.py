@@ -1,10 +1,8 @@
-"""The parts of a user's loader, and what they can do. Every question about a duck type is asked here."""
+"""Finds the parts of a user's loader, and asks what they can do. Every question about a duck type is asked here."""
 
 import inspect
 import io
 import random
-from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, Protocol, TypeGuard
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_data.objects.stream_stage import StreamStage, source_streams
 from lightning_data.objects.walk import attributes, find
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -25,19 +24,6 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class Mixture(ABC):
-    """A stream of the items of others. Its ``set_epoch`` only passes the call on, so the Trainer calls theirs."""
-
-    streams: list[Any]
-    sizes: dict[Any, int | None]  # by name
-    drawn: Callable[[], deque[int] | None] | None = None  # where the next iteration notes each item's stream
-    loaded: list[int] | None = None  # the counts of items from which the next iteration goes on
-
-    @abstractmethod
-    def with_each(self, wrap: Callable[[Any], Any]) -> Any:
-        """The same mix of what ``wrap`` makes of its streams."""
 
 
 def _accepts(value: object, method: str, *args: object) -> bool:
@@ -55,7 +41,7 @@ def follows_epochs(value: object) -> bool:
 
 
 def has_state(value: object) -> TypeGuard[Stateful]:
-    """Also through ``__getattr__``, which ``isinstance`` with a protocol ignores from Python 3.12 on."""
+    """Returns whether it has both state methods, also through ``__getattr__``, which ``isinstance`` would miss."""
     return _accepts(value, "state_dict") and _accepts(value, "load_state_dict", {})
 
 
@@ -67,7 +53,7 @@ def length_of(value: Any) -> int | None:
 
 
 def is_torch_loader(value: object) -> TypeGuard[DataLoader[Any]]:
-    """A DataLoader whose ``__init__`` has run."""
+    """Returns whether it is a DataLoader whose ``__init__`` has run."""
     return issubclass(type(value), DataLoader) and "collate_fn" in vars(value)
 
 
@@ -76,7 +62,7 @@ def overrides_iter(loader: Any) -> bool:
 
 
 def is_generator(value: object) -> bool:
-    """Whether it is a random generator with a state of its own."""
+    """Returns whether it is a random generator with a state of its own."""
     own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
     return own and all(value is not each for each in _GLOBAL_GENERATORS)
 
@@ -100,18 +86,23 @@ def is_dataset(value: object) -> bool:
 
 
 def samplers_in(*roots: object) -> list[Any]:
-    """The samplers and those nested in them, inner ones first."""
+    """Returns the samplers and those nested in them, inner ones first."""
     return _nested(roots, is_sampler)
 
 
 def datasets_in(*roots: object, sampled: bool = False) -> list[Any]:
-    """The datasets and those nested in them, inner ones first. If ``sampled``, only some of very many."""
+    """Returns the datasets and those nested in them, inner ones first. If ``sampled``, only some of very many."""
     return _nested(roots, is_dataset, sampled)
 
 
-def mixture_in(dataset: object) -> Mixture | None:
-    """The outermost."""
-    return next((part for part in reversed(datasets_in(dataset, sampled=True)) if isinstance(part, Mixture)), None)
+def stages_in(stream: object) -> list[StreamStage]:
+    """Returns the stream stages in a stream, outer ones first. It does not look inside `shard`'s wrapper."""
+    return [part for part in reversed(datasets_in(stream, sampled=True)) if isinstance(part, StreamStage)]
+
+
+def multi_source_stage(stream: object) -> StreamStage | None:
+    """Returns the outermost stage that draws from several sources, which is the one that the report lists."""
+    return next((stage for stage in stages_in(stream) if stage._source_sizes() is not None), None)
 
 
 def is_epoch_listener(value: object) -> bool:
@@ -119,9 +110,11 @@ def is_epoch_listener(value: object) -> bool:
 
 
 def epoch_listeners_in(root: object) -> list[Any]:
-    """The datasets that have ``set_epoch``, without a step for each of very many that have none."""
-    inner = find(root, is_epoch_listener, lambda value: value is root or is_dataset(value), depth=31).values()
-    return [*inner, *[root] * (not is_dataset(root) and hasattr(root, "set_epoch"))]
+    """Returns the datasets that have ``set_epoch``, without a step for each of very many that have none."""
+    found = list(find(root, is_epoch_listener, lambda value: value is root or is_dataset(value), depth=31).values())
+    if not is_dataset(root) and hasattr(root, "set_epoch"):
+        found.append(root)
+    return found
 
 
 def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool], sampled: bool = False) -> list[Any]:
@@ -135,25 +128,25 @@ def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool], sample
 
 @cache
 def may_hold_data(kind: type) -> bool:
-    """False for what leads away from the data, as a reference to the Trainer or the model would."""
+    """Returns False for a type that leads away from the data, as a reference to the Trainer or the model would."""
     ours = kind.__module__.startswith("lightning_data.") and not issubclass(kind, Dataset | Sampler)
     foreign = any(str(base.__module__).partition(".")[0] in _NOT_DATA for base in kind.__mro__)
     return not (ours or foreign or issubclass(kind, (*_GENERATORS, torch.Tensor, np.ndarray, io.IOBase)))
 
 
+def leads_to_data(value: object) -> bool:
+    kind: type = type(value)
+    return may_hold_data(kind)
+
+
 def epoch_setters_in(root: object) -> list[Any]:
-    """Whatever has a ``set_epoch`` of any signature, transforms and collate functions too."""
-
-    def is_data(value: object) -> bool:
-        kind: type = type(value)
-        return may_hold_data(kind)
-
-    found = find(root, lambda value: hasattr(type(value), "set_epoch") and is_data(value), is_data, 24).values()
-    return [each for each in found if not isinstance(each, Mixture)]
+    """Returns all that has a ``set_epoch`` of any signature, also transforms and collate functions."""
+    found = find(root, lambda value: hasattr(type(value), "set_epoch") and leads_to_data(value), leads_to_data, 24)
+    return [each for each in found.values() if not source_streams(each)]
 
 
 def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:
-    """By path, the random generators at any reasonable depth. MONAI's transforms may hold theirs in their class."""
+    """Returns the random generators in an object by path, also those of classes, where MONAI keeps some."""
     kinds: dict[type, None] = {}
 
     def enter(value: object) -> bool:
@@ -175,7 +168,7 @@ def _class_generators(kind: type) -> dict[str, Any]:
 
 
 def direct_generators(parts: list[Any]) -> list[Any]:
-    """Only those that are attributes of these very objects."""
+    """Returns the random generators that are attributes of these very objects."""
     held = (value for part in parts for value in attributes(part).values())
     return list({id(value): value for value in held if is_generator(value)}.values())
 
@@ -185,10 +178,6 @@ def is_plain_iterator(value: object) -> bool:
 
 
 def holds_iterator(stream: object) -> bool:
-    """Whether its passes may be windows on one iterator, so that each begins where the one before it ended."""
-
-    def enter(value: object) -> bool:
-        kind: type = type(value)
-        return may_hold_data(kind) and not isinstance(value, DataLoader)
-
-    return bool(find(stream, is_plain_iterator, enter, depth=8))
+    """Returns whether a stream holds an iterator, so that each pass may begin where the one before it ended."""
+    held = find(stream, is_plain_iterator, lambda value: leads_to_data(value) and not isinstance(value, DataLoader), 8)
+    return bool(held)

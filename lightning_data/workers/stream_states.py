@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_data.objects.parts import Stateful, generators_in, mixture_in
+from lightning_data.objects.parts import Stateful, generators_in, multi_source_stage, stages_in
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState
 
@@ -15,6 +15,8 @@ _CHEAP = 2**18  # bytes; a state of n times this size is taken after every n-th 
 
 
 class SavedState(NamedTuple):
+    """Holds a stream's own state, and the random states under which it was being read."""
+
     state: Any
     random: RngState | None = None
     generators: dict[str, Any] = {}
@@ -28,26 +30,43 @@ class SavedState(NamedTuple):
         return pickle.loads(data)
 
 
+def without_counts(stream: object, state: Any) -> Any:
+    """Returns a stream's state without what its stages have added. A user's wrapper may pass a stage's state on."""
+    for stage in stages_in(stream):
+        if stage._is_own_state(state):
+            return stage._without_counts(state)
+    return state
+
+
+def with_counts_reset(stream: object, state: Any) -> Any:
+    """Returns a stream's state with the counts that its stages have at the start of a pass."""
+    for stage in stages_in(stream):
+        if stage._is_own_state(state):
+            return stage._with_counts_reset(state)
+    return state
+
+
 class DrawnSources:
-    """For as long as it lives, a mix in the dataset notes which of its streams each item comes from."""
+    """Collects the source of each item that a stage in the dataset draws, for as long as this object lives."""
 
     def __init__(self, dataset: object) -> None:
         self._drawn: deque[int] = deque()
-        if (mixture := mixture_in(dataset)) is not None:
-            mixture.drawn = weakref.ref(self._drawn)
+        if (stage := multi_source_stage(dataset)) is not None:
+            stage._record_sources(weakref.ref(self._drawn))
 
     def take(self) -> list[int]:
         return [self._drawn.popleft() for _ in range(len(self._drawn))]
 
 
 class StateKeeper:
-    """Must be called where the stream runs, under its random state."""
+    """Saves and loads a stream's state. It must be called where the stream runs, under its random state."""
 
     def __init__(self, holder: Stateful, dataset: object = None) -> None:
         self._holder, self._generators = holder, generators_in(dataset)
         self._wait = 0
 
     def after_batch(self, ended: bool = False) -> bytes | None:
+        """Returns the state, or None if a large state is not yet due again."""
         if self._wait and not ended:
             self._wait -= 1
             return None
@@ -57,7 +76,7 @@ class StateKeeper:
         return data
 
     def load(self, data: bytes) -> bool:
-        """Returns whether the stream had ended."""
+        """Restores the stream and its random states, and returns whether it had ended."""
         saved = SavedState.loads(data)
         self._holder.load_state_dict(saved.state)
         generators.restore_all(self._generators, saved.generators)

@@ -1,9 +1,11 @@
 import random
 from functools import partial
+from itertools import islice
 
 import pytest
 import webdataset as wds
-from torch.utils.data import DataLoader
+from torch import distributed
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_data import shard
 from tests import kit
@@ -154,3 +156,55 @@ def test_an_order_that_readers_cannot_agree_on_is_refused():
 
     with kit.raises(RuntimeError, "another order of archives.*detshuffle"):
         promises.fit(lambda: DataLoader(shard(staged(scramble, wds.split_by_node, wds.split_by_worker)), BATCH))
+
+
+def split_by_worker(archives):
+    info = get_worker_info()
+    yield from islice(archives, info.id, None, info.num_workers) if info else archives
+
+
+def split_by_node(archives):
+    yield from islice(archives, distributed.get_rank(), None, distributed.get_world_size())
+
+
+def test_a_split_of_the_users_own_with_the_librarys_name_gives_each_sample_once():
+    promises.fit(lambda: DataLoader(shard(staged(split_by_worker)), 1, num_workers=2), max_epochs=1)
+    kit.assert_once(promises.samples(epoch=0), range(N))
+    assert not kit.warned("train_dataloader ")
+
+
+@pytest.mark.parametrize(
+    ("stages", "workers"), [((wds.shuffle(4), split_by_worker), 2), ((wds.split_by_worker, split_by_node), 0)]
+)
+def test_a_split_that_is_added_before_a_stage_of_the_users_own_warns(stages, workers):
+    write(8, 48)
+    promises.fit(lambda: DataLoader(shard(staged(*stages, archives="8-{0..7}.tar")), 2, num_workers=workers))
+    assert kit.warned("cannot tell whether your stage <function split_by_")
+
+
+def test_a_stage_of_the_users_own_after_both_of_the_librarys_splits_does_not_warn():
+    def passes_on(archives):
+        yield from archives
+
+    promises.fit(lambda: DataLoader(shard(staged(wds.split_by_node, wds.split_by_worker, passes_on)), BATCH))
+    assert not kit.warned("train_dataloader ")
+
+
+def test_a_split_over_ranks_of_the_users_own_before_the_librarys_is_refused():
+    with kit.raises(RuntimeError, "put `wds.split_by_node` in its place"):
+        promises.fit(lambda: DataLoader(shard(staged(split_by_node, wds.split_by_worker)), BATCH))
+
+
+def test_a_list_of_archives_of_the_users_own_is_checked_for_one_order():
+    class Archives(IterableDataset):
+        urls = tuple(f"4-{number}.tar" for number in range(4))
+
+        def __len__(self):
+            return len(self.urls)
+
+        def __iter__(self):
+            return ({"url": url} for url in random.sample(self.urls, len(self.urls)))
+
+    stages = Archives(), wds.split_by_node, wds.split_by_worker, wds.tarfile_to_samples(), wds.map(row)
+    with kit.raises(RuntimeError, "another order of archives"):
+        promises.fit(lambda: DataLoader(shard(wds.DataPipeline(*stages)), BATCH))

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_data.loaders.indexed.index_passes import IndexPasses
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
-from lightning_data.loaders.indexed.orders import is_torchs
+from lightning_data.loaders.indexed.orders import has_torch_iter
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
@@ -64,7 +64,7 @@ class IndexedDescription(PreparedLoader):
     @property
     def pads_avoidably(self) -> bool:
         """A `DistributedSampler` with its own ``__iter__`` does more than split, so leaving it out is no cure."""
-        return self.order.distributed_sampler is None or is_torchs(self.order.distributed_sampler)
+        return self.order.distributed_sampler is None or has_torch_iter(self.order.distributed_sampler)
 
     @property
     def leaves_out(self) -> bool:

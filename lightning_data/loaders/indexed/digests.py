@@ -1,4 +1,4 @@
-"""Digests of an indexable dataset, by which ranks and resumed runs notice that they hold another."""
+"""Digests an indexable dataset, so that ranks and resumed runs notice when they hold another."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in
 
-_MANY, _SAMPLE = 2**16, 2**12  # indices
+_MANY, _SAMPLE = 2**16, 2**12  # of more than so many indices, about so many are digested
 
 
 def digests_of(dataset: object, seeds: LoaderSeeds) -> dict[str, Any]:
-    """For checkpoints, most of which are never saved. Format version 1 did not sample, so its runs do not."""
+    """Returns the digests that checkpoints hold. Of large data they are sampled, except in format version 1."""
     sampled = not isinstance(seeds, FixedSeeds)
     parts = datasets_in(dataset, sampled=sampled)
     return {"subsets": subset_digest(parts, sampled), "dataset_integers": dataset_integers(parts)}

@@ -1,4 +1,4 @@
-"""One pass's indices, read by two: the loader, which prefetches, and our iterator, which follows the steps."""
+"""Serves one pass's indices to two readers: the loader, which prefetches, and our iterator, which follows the steps."""
 
 import threading
 from collections import deque
@@ -16,7 +16,7 @@ _AHEAD = 64  # steps of a computed order that are made at a time; a user's sampl
 
 
 class IndexQueue:
-    """``key`` seeds the batches, counted from ``number``. Plans are kept only if they are ``followed``."""
+    """Queues batch plans. ``key`` seeds the batches, counted from ``number``. Plans are kept only if ``followed``."""
 
     def __init__(self, plans: Iterable[BatchPlan], key: int, number: int, computed: bool, followed: bool) -> None:
         self.key = key
@@ -43,7 +43,7 @@ class IndexQueue:
         return self._to_follow.popleft() if self._to_follow or self._pull(self._to_follow) else None
 
     def remaining(self) -> Iterator[BatchPlan]:
-        """For another queue to go on with."""
+        """Removes and returns the plans that are left, for another queue to go on with."""
         with self._lock:
             plans, self._plans = chain(self._to_follow, self._plans), iter(())
         return plans

@@ -12,7 +12,7 @@ from lightning_data.objects.parts import is_sampler, overrides_iter
 
 @dataclass(frozen=True)
 class IndexSource:
-    """Where a DataLoader's indices come from."""
+    """Names the objects from which a DataLoader takes its indices."""
 
     slot: str  # the attribute that torch iterates: "batch_sampler" or "sampler"
     whole: Any  # one pass of what torch would iterate
@@ -21,7 +21,7 @@ class IndexSource:
 
     @property
     def sampler(self) -> Any:
-        """What yields the entries that are dealt out. With a batch sampler, ``loader.sampler`` is a decoy."""
+        """The sampler whose entries are dealt out. With a batch sampler, torch ignores ``loader.sampler``."""
         return self.whole if self.batcher is None else self.batcher.sampler
 
 
@@ -40,7 +40,7 @@ def index_source(loader: DataLoader[Any]) -> IndexSource:
 
 
 def _tried(wrapper: Any, replacements: dict[str, Any], count: int) -> list[Any] | None:
-    """The first things that a copy of the wrapper yields over made-up contents."""
+    """Returns the first things that a copy of the wrapper yields over made-up contents, or None if it raises."""
     try:
         twin = trial_copy(wrapper, None, [getattr(wrapper, name) for name in replacements])
         vars(twin).update(replacements)
@@ -56,7 +56,7 @@ def _only_groups(batcher: BatchSampler) -> bool:
 
 
 def _repeated_attribute(wrapper: Any) -> str | None:
-    """The attribute that ``wrapper`` yields from again and again, if that is all it does."""
+    """Returns the attribute that ``wrapper`` yields from again and again, if that is all it does."""
     if not is_sampler(wrapper):
         return None
     for name, value in vars(wrapper).items():

@@ -1,4 +1,4 @@
-"""Samplers whose order is computed from a seed rather than run: constant memory, and any position at once."""
+"""Computes samplers' orders from a seed, which takes constant memory and reaches any position at once."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from lightning_data.order.keys import derive_seed
 
 
 class ComputedSampler(Sampler[int], ABC):
-    """A subclass is split, sought and resumed as torch's shuffle is."""
+    """A sampler that computes its order. It is split, sought and resumed as torch's shuffle is."""
 
     in_runs = False  # in training, each rank takes a batch of neighbouring indices rather than every n-th
 
@@ -23,7 +23,7 @@ class ComputedSampler(Sampler[int], ABC):
 
     @abstractmethod
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
-        """The indices of one pass. ``cycle`` counts the passes before it in the epoch."""
+        """Returns the indices of one pass. ``cycle`` counts the passes before it in the epoch."""
 
 
 def order_key(seed: int, epoch: int, cycle: int) -> int:
@@ -31,7 +31,7 @@ def order_key(seed: int, epoch: int, cycle: int) -> int:
 
 
 def computed_order(sampler: Any, seed: int = 0, epoch: int = 0, cycle: int = 0) -> Order | None:
-    """None for a sampler that must be run."""
+    """Returns the sampler's order, or None for a sampler that must be run."""
     if isinstance(sampler, ComputedSampler):
         first = next(kind for kind in type(sampler).__mro__ if vars(kind).keys() & {"order", "__iter__", "__len__"})
         return sampler.order(seed, epoch, cycle) if "order" in vars(first) else None  # a subclass yields its own
@@ -50,6 +50,6 @@ def chunks_of(order: Order, size: int = 2**13) -> Iterator[Indices]:
     )
 
 
-def is_torchs(sampler: object) -> bool:
-    """Whether torch wrote its ``__iter__``: then neighbouring indices mean nothing, and no pass depends on another."""
+def has_torch_iter(sampler: object) -> bool:
+    """Returns whether torch wrote its ``__iter__``: then neighbours mean nothing, and passes are independent."""
     return str(getattr(getattr(type(sampler), "__iter__", None), "__module__", "")).startswith("torch.utils.data.")

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.indexed.index_source import IndexSource, index_source
-from lightning_data.loaders.indexed.orders import ComputedSampler, computed_order, is_torchs, order_key
+from lightning_data.loaders.indexed.orders import ComputedSampler, computed_order, has_torch_iter, order_key
 from lightning_data.loaders.indexed.sampler_run import SamplerRun
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.rank_copy import overrides_get_iterator
@@ -114,7 +114,7 @@ class RankOrder:
         # Predictions can be put in order only if ranks take the batches of one device. `drop_last` promises full ones.
         gathers = context.stage == "predict" and context.options.gather_predictions
         in_groups = isinstance(sampler, ComputedSampler) and sampler.in_groups
-        laid_out = sampler.in_runs if isinstance(sampler, ComputedSampler) else not is_torchs(sampler)
+        laid_out = sampler.in_runs if isinstance(sampler, ComputedSampler) else not has_torch_iter(sampler)
         return Layout(
             self.rank,
             self.replicas,

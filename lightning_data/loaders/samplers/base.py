@@ -1,4 +1,4 @@
-"""What our samplers have in common."""
+"""The base class of our samplers, and the check of their integer arguments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sized
@@ -8,13 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.data import Sampler
 
-from lightning_data.loaders.indexed.orders import is_torchs
+from lightning_data.loaders.indexed.orders import has_torch_iter
 from lightning_data.order.keys import derive_seed
 
 T = TypeVar("T")
 
 
 class Draw(NamedTuple):
+    """Holds all that a sampler's order depends on."""
+
     seed: int
     epoch: int = 0
     held: int | None = None  # in a run, a digest of the loader's generators as of the epoch's start
@@ -23,7 +25,7 @@ class Draw(NamedTuple):
 class SeededSampler(Sampler[T], ABC):
     """A sampler whose order follows a seed and an epoch alone. The seed is torch's, until a run gives it its own."""
 
-    _sums_lengths = False  # a batch's samples have a common budget, and come in falling length
+    _sums_lengths = False  # whether a batch's samples share one budget, and come in falling length
 
     def __init__(self) -> None:
         self._draw = Draw(derive_seed(torch.initial_seed()))
@@ -67,9 +69,9 @@ class SeededSampler(Sampler[T], ABC):
 
 
 def is_stateless(sampler: object) -> bool:
-    """Whether it is torch's or ours: no pass depends on another, and it yields indices of the loader's dataset."""
+    """Returns whether a sampler is torch's or ours, whose passes are independent and index the loader's dataset."""
     module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None) or ""
-    return is_torchs(sampler) or module.startswith(__package__)
+    return has_torch_iter(sampler) or module.startswith(__package__)
 
 
 def whole_number(value: Any, name: str, caller: str, least: int = 1) -> int:

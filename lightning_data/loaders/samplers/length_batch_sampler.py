@@ -1,4 +1,4 @@
-"""`LengthBatchSampler`: batches of similar length within a budget of tokens."""
+"""`LengthBatchSampler`: makes batches of samples of similar length within a budget of tokens."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence, Sized, ValuesView
@@ -43,7 +43,7 @@ class LengthBatchSampler(SeededSampler[list[int]]):
 
     sampler: Any
     _buckets: Buckets
-    _too_long: Numbers  # indices
+    _too_long: Numbers  # the indices of samples that exceed the budget
     _their_lengths: Numbers
 
     def __init__(
@@ -81,34 +81,34 @@ class LengthBatchSampler(SeededSampler[list[int]]):
             yield from self._buckets.batches(drawn)
 
     def __len__(self) -> int:
-        """A copy of the sampler is run for it, under the random state that the epoch will have."""
+        """Counts the batches by running a copy of the sampler, under the random state that the epoch will have."""
         if self.sampler is not None and length_of(self.sampler) is None:
             raise TypeError(f"This `{_NAME}` has no length, since its `{type(self.sampler).__name__}` has none.")
-        draw = self._all_it_follows()
+        draw = self._length_key()
         if self._counted is None or self._counted[0] != draw:
             pools = [None] if self.sampler is None else self._pools(trial_copy(self.sampler, None))
             recipes = (each for drawn in pools for each in self._buckets.recipes(self._buckets.count(drawn)))
             self._counted = draw, sum(recipe.times for recipe in recipes)
         return self._counted[1]
 
-    def _all_it_follows(self) -> object:
+    def _length_key(self) -> object:
         if isinstance(self.sampler, MixSampler):
             return self.sampler._draw, self.sampler._mix
-        return None if self.sampler is None else (self._draw, self._held(self.sampler)[1])
+        return None if self.sampler is None else (self._draw, self._generators_and_seeds(self.sampler)[1])
 
     def _look_again(self) -> None:
         if self.sampler is not None and type(self.sampler) is not MixSampler:
             self._counted = None
 
-    def _held(self, sampler: Any) -> tuple[list[Any], list[int]]:
-        """Its generators, and their seeds for this epoch."""
+    def _generators_and_seeds(self, sampler: Any) -> tuple[list[Any], list[int]]:
+        """Returns the sampler's random generators, and their seeds for this epoch."""
         held, start = list(generators_in(sampler, skip=is_dataset).values()), self._draw.held
         return held, [
             derive_seed(digest(each) if start is None else start, at, self.epoch) for at, each in enumerate(held)
         ]
 
     def _pools(self, sampler: Any) -> Iterator[Numbers]:
-        """What the sampler draws, in parts that are as large as the dataset, since it may be endless."""
+        """Yields the sampler's indices in parts that are as large as the dataset, since it may be endless."""
         size, chunks = len(self._buckets.of_sample), self._chunks(sampler)
         kind = np.min_scalar_type(size)
         while pool := [self._checked(each).astype(kind) for each in islice(chunks, -(-size // CHUNK))]:
@@ -116,7 +116,7 @@ class LengthBatchSampler(SeededSampler[list[int]]):
             yield drawn
 
     def _chunks(self, sampler: Any) -> Iterator[Numbers]:
-        held, seeds = self._held(sampler)
+        held, seeds = self._generators_and_seeds(sampler)
         if not held and (order := self._computed(sampler)) is not None:
             yield from chunks_of(order, CHUNK)
             return

@@ -1,4 +1,4 @@
-"""A loader whose batches show only by reading it, as its iterators see it. `StreamLoader` adds the reading."""
+"""Describes a loader whose batches show only by reading it. `StreamLoader` adds the reading."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from lightning_data.loaders.streams.sharding import sharded_in, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.parts import (
-    Mixture,
     Stateful,
     datasets_in,
     follows_epochs,
@@ -24,6 +23,7 @@ from lightning_data.objects.parts import (
     overrides_iter,
     samplers_in,
 )
+from lightning_data.objects.stream_stage import source_streams
 from lightning_data.objects.walk import attributes
 from lightning_data.order.keys import derive_seed
 from lightning_data.workers.config import LoaderPass, PassResults, PassSettings, StreamState
@@ -59,7 +59,7 @@ class StreamDescription(PreparedLoader):
 
     @property
     def state_holder(self) -> Stateful | None:
-        """What has the stream's state in this process."""
+        """The loader or stream that has the stream's state in this process, if any."""
         if self.context.stage == "train" and self.keeps_own_state:
             return self.loader
         return self.stream if self.keeps_stream_states and not self.workers else None
@@ -72,7 +72,7 @@ class StreamDescription(PreparedLoader):
         return datasets_in(self.stream, *(splitter.source for splitter in self.splitters))
 
     def held_iterators(self) -> dict[int, Any]:
-        """By id. A stream that makes its one iterator on first use is not known to be ``continuous`` when built."""
+        """Returns the running iterators that the stream holds, by id. One made on first use shows only here."""
         if self.context.stage != "train" or self.continuous or self.members or self.workers or has_state(self.loader):
             return {}
         parts = () if self.keeps_stream_states else self.parts()
@@ -81,8 +81,8 @@ class StreamDescription(PreparedLoader):
     def watch_listeners(self) -> None:
         loader = self.loader
         parts = datasets_in(self.dataset) if is_torch_loader(loader) else datasets_in(self.dataset, loader)
-        mixed = [each for part in parts if isinstance(part, Mixture) for each in part.streams if not is_dataset(each)]
-        parts = [part for part in (*mixed, *parts) if not isinstance(part, Mixture)]
+        plain_sources = [each for part in parts for each in source_streams(part) if not is_dataset(each)]
+        parts = [part for part in (*plain_sources, *parts) if not source_streams(part)]
         self.listeners.watch(parts, [(splitter.source, stream) for splitter, stream in sharded_in(loader)])
 
     def set_epoch(self, epoch: int, datasets: bool = True) -> None:
@@ -115,7 +115,10 @@ class StreamDescription(PreparedLoader):
         return position
 
     def begin_pass(self, position: Position, start: StreamState | None = None) -> LoaderPass:
-        """Its seed is never by rank: a stream that shuffles and then takes every n-th item needs the same draws."""
+        """Gives the splitters the seeds of a pass, and returns what its workers need.
+
+        The seed never depends on the rank: a stream that shuffles and then takes every n-th item needs the same draws.
+        """
         epoch, cycle, seeds = position.epoch, position.cycle, position.seeds
         held = list(zip(seeds.held, seeds.for_streams(epoch, cycle, self.context.stage), strict=False))
         for number, splitter in enumerate(self.splitters):
@@ -135,7 +138,7 @@ class StreamDescription(PreparedLoader):
         return LoaderPass(settings, self.listeners.parts, results=PassResults(None if self.copy is None else deque()))
 
     def stream_generators(self) -> dict[str, Any]:
-        """Those that run on from pass to pass."""
+        """Returns the stream's random generators, whose states carry over from pass to pass."""
         return {} if self.members else generators_in([self.stream, *(each.source for each in self.splitters)])
 
 

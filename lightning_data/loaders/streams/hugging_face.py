@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_data.loaders.context import Context
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.objects.parts import generators_in, may_hold_data
+from lightning_data.objects.parts import generators_in, leads_to_data
 from lightning_data.objects.walk import attributes, find
 from lightning_data.randomness import generators
 
@@ -25,9 +25,9 @@ def split(stream: Any, rank: int, replicas: int) -> Any:
 
 
 def agree_on_order(stream: Any, context: Context) -> None:
-    """A collective. Gives all ranks rank 0's generators and order of files, which ``shuffle()`` fixes when called."""
+    """Gives all ranks rank 0's generators and order of files, which ``shuffle()`` fixes when called. A collective."""
     held, lists = generators_in(stream), list(_file_lists(stream))
-    own = generators.encode_all(held), [list(map(_digest, zip(*alike, strict=True))) for alike in lists]
+    own = generators.encode_all(held), [list(map(_digest, zip(*same_length, strict=True))) for same_length in lists]
     states, orders = context.ranks.broadcast(own)
     same_files = list(map(sorted, orders)) == list(map(sorted, own[1]))
     if all(context.ranks.all_reduce_max([states != own[0], not same_files])):
@@ -37,27 +37,25 @@ def agree_on_order(stream: Any, context: Context) -> None:
             " `shuffle(seed=...)` with one seed."
         )
     generators.restore_all(held, states)
-    for alike, now, wanted in zip(lists, own[1], orders, strict=True) if same_files else ():
+    for same_length, now, wanted in zip(lists, own[1], orders, strict=True) if same_files else ():
         places = defaultdict(list)
         for place, digest in enumerate(now):
             places[digest].append(place)
         order = [places[digest].pop(0) for digest in wanted]
-        for files in alike:
+        for files in same_length:
             files[:] = [files[place] for place in order]
 
 
 def _file_lists(stream: Any) -> Iterator[list[list[Any]]]:
-    """A source's files are the lists among its ``kwargs``. Those of one length are shuffled and split together."""
+    """Yields the lists among each source's ``kwargs``, by length: those of one length are shuffled together."""
 
     def is_source(value: object) -> bool:
         return type(value).__module__ == "datasets.iterable_dataset" and "kwargs" in attributes(value)
 
-    def enter(value: object) -> bool:
-        kind: type = type(value)
-        return may_hold_data(kind) and not is_source(value)
-
     seen = set()
-    for path, source in find(stream, is_source, enter, depth=256).items():
+    for path, source in find(
+        stream, is_source, lambda value: leads_to_data(value) and not is_source(value), depth=256
+    ).items():
         if "._interleaved" in path:  # parts of another source, which are cut anew for each pass
             continue
         by_length = defaultdict(list)

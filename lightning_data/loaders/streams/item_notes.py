@@ -1,4 +1,4 @@
-"""Digests of some of a stream's items, in shared memory, by which ranks and workers check that they read the same."""
+"""Keeps digests of some of a stream's items in shared memory, to check that ranks and workers read the same."""
 
 from itertools import islice
 from typing import Any, Literal
@@ -7,19 +7,19 @@ import torch
 
 from lightning_data.objects.fingerprint import fingerprint, leaves
 
-ITEMS = 8  # in a row that are noted
-_FIELDS = 8
-_WINDOWS = 32  # later runs of items that are kept
-_START, _COUNT, _SPLITS = range(3)  # in a window's first row
+ITEMS = 8  # consecutive items in a window
+_FIELDS = 8  # digests of each item
+_WINDOWS = 32  # windows of later items that are kept
+_START, _COUNT, _SPLITS = range(3)  # the columns of a window's first row
 
-Sighting = list[list[int]]  # for each item, a digest of each field
+ItemDigests = list[list[int]]  # for each item, a digest of each field
 
 
 class ItemNotes:
-    """A window for the first items of each of two workers, and a ring of windows for later items of the first."""
+    """Holds a window of the first items of each of two workers, and a ring of windows of worker 0's later items."""
 
     def __init__(self) -> None:
-        with torch.inference_mode(False):  # it is written to outside it too
+        with torch.inference_mode(False):  # the tensor is also written to outside that mode
             self._windows = torch.zeros(2 + _WINDOWS, 1 + ITEMS, _FIELDS, dtype=torch.int64, device="cpu")
             self._windows.share_memory_()
 
@@ -27,7 +27,7 @@ class ItemNotes:
         self._windows[2:] = 0
 
     def note(self, worker: int, window: int, start: int, number: int, item: Any, splits_itself: bool) -> None:
-        """``number`` counts from ``start``, the place in the stream at which the window begins."""
+        """Stores the digests of item ``number`` of a window, which begins at item ``start`` of the stream."""
         fields = leaves(item, sampled=True)
         digests = [*map(fingerprint, islice(fields, _FIELDS - 1)), fingerprint(list(fields))]
         rows = self._windows.numpy()[2 + window % _WINDOWS if window else worker]
@@ -35,11 +35,11 @@ class ItemNotes:
         rows[1 + number] = digests + [0] * (_FIELDS - len(digests))
         rows[0, :3] = start, number + 1, splits_itself
 
-    def first(self, worker: int = 0) -> Sighting:
+    def first(self, worker: int = 0) -> ItemDigests:
         return self._windows[worker, 1 : 1 + int(self._windows[worker, 0, _COUNT])].tolist()
 
-    def later(self) -> dict[int, Sighting]:
-        """The complete windows, by where they begin."""
+    def later(self) -> dict[int, ItemDigests]:
+        """Returns the complete later windows, by the item at which they begin."""
         return {head[_START]: rows for head, *rows in self._windows[2:].tolist() if head[_COUNT] == ITEMS}
 
     @property
@@ -48,10 +48,10 @@ class ItemNotes:
         return bool(self._windows[0, 0, _SPLITS])
 
 
-def compare(sightings: list[Sighting]) -> Literal["same", "partly", "different"]:
-    """It is "partly" if some field runs alike for all readers, as ids would beside unseeded augmentation."""
-    count = min(map(len, sightings))
-    fields = [[tuple(item[field] for item in seen[:count]) for seen in sightings] for field in range(_FIELDS)]
+def compare(readers: list[ItemDigests]) -> Literal["same", "partly", "different"]:
+    """Compares readers' items. They agree "partly" if some field does, as ids would beside unseeded augmentation."""
+    count = min(map(len, readers))
+    fields = [[tuple(item[field] for item in seen[:count]) for seen in readers] for field in range(_FIELDS)]
     alike = [field[0] for field in fields if len(set(field)) == 1]
     if len(alike) == _FIELDS:
         return "same"

@@ -1,4 +1,4 @@
-"""A pass over a stream."""
+"""Iterates one pass over a stream."""
 
 from collections.abc import Sequence
 
@@ -19,15 +19,16 @@ _COUNTED = 32  # batches that are read only to count what is left of a stream
 
 
 class StreamIterator(BatchIterator):
-    """The loader's ``iter`` is called with the first batch."""
+    """Yields a stream's batches from a position. It calls the loader's ``iter`` only when the first is asked for."""
 
     def __init__(self, loader: StreamDescription, position: Position, ranks: Ranks) -> None:
         self._loader, self._start, self._ranks = loader, position, ranks
         self._reader: StreamReader | None = None
         self._next_start: Position | None = None
         self._contents: int | None = None
-        self._may_go_on = position.previous is None or bool(position.past)  # with an iterator that the stream holds
-        # Sized iterables that do not collate may refill one buffer, and Lightning never reads ahead in them.
+        # Whether the next pass may go on with an iterator that the stream holds.
+        self._may_go_on = position.previous is None or bool(position.past)
+        # Sized iterables that do not collate may refill one buffer, so we do not read ahead in them.
         collates = is_torch_loader(loader.loader) and (loader.loader.batch_size or loader.workers)
         self.reads_ahead = bool(collates) or loader.length() is None
 
@@ -62,7 +63,9 @@ class StreamIterator(BatchIterator):
         # Left before its end, a loader with a state may give the rest in place of its next pass.
         must_finish = stateful and length is not None and not loader.continuous
         harmless = not (stateful or loader.continuous) and isinstance(loader.loader, DataLoader | Sequence)
-        left = (length or 0) + 1 + loader.workers if must_finish else _COUNTED * harmless
+        left = (length or 0) + 1 + loader.workers if must_finish else 0
+        if harmless:
+            left = _COUNTED
         while read_on and left and (batch := reader.read()):
             stats.dropped, left = stats.dropped + batch.samples, left - 1
         if not (reader.finished or reader.at_length()):
@@ -78,11 +81,12 @@ class StreamIterator(BatchIterator):
                 self._next_start = start.after_pass(end=start.previous)
             else:
                 goes_on = self._loader.continuous or (self._may_go_on and self._loader.held_iterators())
-                asked = reader.position.batches + reader.finished if goes_on else None
-                self._next_start = start.after_pass(asked, self._end(reader))
+                asked = reader.position.batches + (1 if reader.finished else 0)
+                self._next_start = start.after_pass(asked if goes_on else None, self._end(reader))
                 stats = self._loader.context.stats
                 stats.dropped += reader.dropped
-                stats.dropped_exact &= not (reader.finished and stats.sources)  # a mix leaves its longer sources unread
+                if reader.finished and stats.sources:  # one source has ended, and the others have unread items
+                    stats.dropped_exact = False
                 reader.close()
                 if reader.after_pass is not None:
                     reader.after_pass()
@@ -91,12 +95,12 @@ class StreamIterator(BatchIterator):
 
     def _end(self, reader: StreamReader) -> PassEnd:
         loader, position = self._loader, reader.position
-        bookmark = seeking.last_bookmark(reader) if loader.keeps_stream_states else None
+        bookmark = seeking.last_bookmark(loader, reader) if loader.keeps_stream_states else None
         holder = loader.state_holder if loader.keeps_own_state or reader.digest is not None else None
         return PassEnd(
             state=None if holder is None else SavedState(holder.state_dict()).dumps(),
             finished=reader.finished,
             head=position.head,
             bookmark=bookmark if loader.outlives_passes else None,
-            drifts=self._contents is not None and self._contents != stream_contents(loader.parts()),
+            changed_itself=self._contents is not None and self._contents != stream_contents(loader.parts()),
         )

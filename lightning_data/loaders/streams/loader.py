@@ -1,4 +1,4 @@
-"""A loader over a stream or any other iterable: its passes, and how it gets back to a saved position."""
+"""Opens a loader over a stream or any other iterable, and fits a saved position to this run."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +13,14 @@ from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams import seeking
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.iterator import StreamIterator
-from lightning_data.objects.parts import (
-    generators_in,
-    length_of,
-)
+from lightning_data.objects.parts import generators_in, length_of
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StreamLoader(StreamDescription):
-    order: RankOrder | None = None  # of an indexable loader whose epochs are windows on one iterator
+    order: RankOrder | None = None  # set for an indexable loader whose epochs are windows on one iterator
 
     def open(self, position: Position, options: ReadOptions) -> BatchIterator:
         return StreamIterator(self, position, options.ranks)
@@ -33,7 +30,7 @@ class StreamLoader(StreamDescription):
 
     @property
     def dealt(self) -> bool:
-        return bool(self.splitters) and all(each.strides for each in self.splitters)
+        return bool(self.splitters) and all(each.deals_items for each in self.splitters)
 
     @property
     def same_on_all_ranks(self) -> bool:
@@ -53,7 +50,7 @@ class StreamLoader(StreamDescription):
         if len(self.splitters) != 1:
             return None
         splitter = self.splitters[0]
-        if not (splitter.strides and splitter.place and splitter.place.direct and splitter.notes):
+        if not (splitter.deals_items and splitter.place and splitter.place.feeds_loader and splitter.notes):
             return None
         if splitter.notes.splits_itself and self.workers > 1:
             return None
@@ -75,7 +72,7 @@ class StreamLoader(StreamDescription):
         return replace(self, seeds=seeds)
 
     def adapted(self, position: Position, saved: SavedShape) -> Position:
-        """Keeps the counts, which hold since ranks step together, and the state only if all ranks read the same."""
+        """Fits a position to other ranks or workers. The counts stay, and the state only if all ranks read the same."""
         then, now, end = step_size(saved.shape), step_size(self.shape()), position.previous
         dealt = saved.items is not None and self.items_consumed(position) is not None
         shared = dealt and not (saved.shape["number_of_workers"] or self.workers or self.keeps_own_state)

@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_data.loaders.streams.sharding import unsharded
 from lightning_data.loaders.weights import shares_of
-from lightning_data.objects.parts import Mixture, follows_epochs, has_state, length_of
+from lightning_data.objects.parts import follows_epochs, has_state, length_of
+from lightning_data.objects.stream_stage import StreamStage
 from lightning_data.order.turns import Shares, take_turns
+from lightning_data.workers.stream_states import with_counts_reset, without_counts
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ _OVER: Any = object()
 def mix(
     streams: Sequence[Iterable[T]] | Mapping[Any, Iterable[T]], weights: Sequence[float] | Mapping[Any, float]
 ) -> IterableDataset[T]:
-    """One stream of the items of several, in fixed proportions. It ends with the first that ends.
+    """Returns one stream of the items of several, in fixed proportions. It ends with the first that ends.
 
     After any number of items, each stream has given its share, off by less than one. Under `shard`, each is split by
     itself, and every rank and worker mixes its own parts.
@@ -50,14 +52,27 @@ def _mixed(streams: list[Any], shares: Shares, sizes: dict[Any, int | None]) -> 
     return (StatefulMixedStream if any(map(has_state, streams)) else MixedStream)(streams, shares, sizes)
 
 
-class MixedStream(IterableDataset[T], Mixture):
-    def __init__(self, streams: list[Iterable[T]], shares: Shares, sizes: dict[Any, int | None]) -> None:
-        self.streams, self._shares, self.sizes = streams, shares, sizes
-        self._taken = deque([0] * len(streams))  # not a list, whose changes would pass for a stream that drifts
+class MixedStream(IterableDataset[T], StreamStage):
+    drawn: Callable[[], deque[int] | None] | None = None  # gives the log in which to note each item's source
+    loaded: list[int] | None = None  # the counts of items from which the next iteration goes on
 
-    def with_each(self, wrap: Callable[[Any], Any]) -> "MixedStream[T]":
-        streams = [wrap(stream) if share else () for stream, share in zip(self.streams, self._shares, strict=True)]
+    def __init__(self, streams: list[Iterable[T]], shares: Shares, sizes: dict[Any, int | None]) -> None:
+        self.streams: list[Any] = streams
+        self._shares, self.sizes = shares, sizes
+        self._taken = deque([0] * len(streams))  # changes to a list would be warned of, see `stream_contents`
+
+    def _source_streams(self) -> Sequence[Any]:
+        return self.streams
+
+    def _split_with(self, shard: Callable[[Any], Any]) -> "MixedStream[T]":
+        streams = [shard(stream) if share else () for stream, share in zip(self.streams, self._shares, strict=True)]
         return _mixed(streams, self._shares, self.sizes)
+
+    def _source_sizes(self) -> dict[Any, int | None]:
+        return self.sizes
+
+    def _record_sources(self, log: Callable[[], deque[int] | None]) -> None:
+        self.drawn = log
 
     def set_epoch(self, epoch: int) -> None:
         for stream in filter(follows_epochs, self.streams):
@@ -92,7 +107,7 @@ class MixedStream(IterableDataset[T], Mixture):
 
 
 class StatefulMixedStream(MixedStream[T]):
-    """A stream that has no state of its own is read up to where it was."""
+    """A mix in which some source has a state. On a resume, the others are read again up to where they were."""
 
     def state_dict(self) -> dict[str, Any]:
         states = [stream.state_dict() if has_state(stream) else None for stream in self.streams]
@@ -103,3 +118,15 @@ class StatefulMixedStream(MixedStream[T]):
             if has_state(stream):
                 stream.load_state_dict(own)
         self.loaded = list(state["taken"])
+
+    def _is_own_state(self, state: Any) -> bool:
+        return isinstance(state, dict) and state.keys() == {"mixed", "taken"}
+
+    def _without_counts(self, state: Any) -> Any:
+        return list(map(without_counts, self.streams, state["mixed"]))
+
+    def _with_counts_reset(self, state: Any) -> Any:
+        return {"mixed": list(map(with_counts_reset, self.streams, state["mixed"])), "taken": [0] * len(state["taken"])}
+
+    def _forget_loaded_counts(self) -> None:
+        self.loaded = None

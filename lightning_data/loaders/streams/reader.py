@@ -1,4 +1,4 @@
-"""One iteration of a stream, which notes with each batch what a resume would need."""
+"""Reads a stream once, and notes with each batch what a resume would need."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,12 +19,12 @@ from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 
 
 def has_begun(position: Position) -> bool:
-    """Items that were consumed on another shape may be fewer than a step's."""
+    """Returns whether any of the pass was consumed. After a change of batch size, that may be less than a batch."""
     return bool(position.batches or position.stream.skipped[0])
 
 
 class StreamReader:
-    """Begins at the start of the pass, or at a ``bookmark``.
+    """Reads batches from the start of the pass, or from a ``bookmark``.
 
     A batch's bookmark lies one batch of each worker behind it, so that a resume can check each against a digest.
     """
@@ -35,12 +35,12 @@ class StreamReader:
         stream = position.stream._replace(bookmark=None)
         self.position = position._replace(batches=batches, entries=None, stream=stream, restored_by_user=False)
         self.finished, self.asked, self.samples = False, 0, 0
-        self.digest: int | None = None  # of the latest batch, if the stream has a state
-        self.state = StreamState(())  # after that batch
+        self.digest: int | None = None  # the digest of the latest batch, if the stream has a state
+        self.state = StreamState(())  # the stream's state after that batch
         self.first_state: StreamState | None = None  # after each worker's first batch of the pass
-        self.compares_workers = bookmark is None  # or they do not begin at the same item
+        self.compares_workers = bookmark is None  # after a bookmark, workers begin at different items
         self.after_pass: Callable[[], None] | None = None
-        self._whole = not has_begun(self.position)  # all samples of the pass come by here
+        self._from_start = not has_begun(self.position)  # this reader sees all samples of the pass
         self._length = loader.length()
         self._states: deque[Bookmark] = deque([bookmark] if bookmark else [], maxlen=max(loader.workers, 1) + 1)
         self._digests: deque[int] = deque(maxlen=max(loader.workers, 1))
@@ -51,7 +51,7 @@ class StreamReader:
         own_state = loader.keeps_own_state and self._trains
         loader_pass = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
         self._reader = LoaderReader(loader, loader_pass)
-        self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # or our fetcher has one
+        self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # a copy's fetcher counts them
         self._scope: AbstractContextManager[None] = nullcontext()
         if not isinstance(loader.outer, Sequence):
             self._scope = IsolatedRng(loader_pass.settings.seed)
@@ -69,10 +69,11 @@ class StreamReader:
                     self._reader.read()
 
     def at_length(self) -> bool:
+        """Returns whether the pass has given all batches that the loader's length allows."""
         done, loader = self.position.batches, self._loader.loader
         if self._length is None or done < self._length:
             return False
-        if not is_torch_loader(loader) or loader.drop_last or (not self._whole and not self.samples):
+        if not is_torch_loader(loader) or loader.drop_last or (not self._from_start and not self.samples):
             return True
         if self._loader.state_holder is not None and done == self._length and self.samples % self._loader.batch_size:
             return False  # a short batch was its last: let it see its end, where it may reset its state
@@ -112,7 +113,7 @@ class StreamReader:
         results, loader = self._reader.link.results, self._loader
         made = results.deliveries.popleft() if results.deliveries else Delivery(data, sources=self._drawn.take())
         if not (self._reader.direct or made.batch is data or not results.deliveries):
-            results.stop_keeping_deliveries()  # it would only grow
+            results.stop_keeping_deliveries()  # nobody takes them, so they would pile up
         if self._keeper is None or loader.outer is not loader.loader:
             return made._replace(batch=data)
         saved = self._keeper.after_batch()
@@ -127,7 +128,7 @@ class StreamReader:
     def _bookmark(self, done: int, delivery: Delivery) -> Bookmark | None:
         assert delivery.state is not None
         self.digest, self.state = fingerprint(delivery.batch, sampled=True), delivery.state
-        if self._whole and done == self._loader.workers:
+        if self._from_start and done == self._loader.workers:
             self.first_state = self.state
         self._states.append(Bookmark(done, delivery.state))
         self._digests.append(self.digest)
@@ -137,10 +138,10 @@ class StreamReader:
 
     @property
     def dropped(self) -> int:
-        """What ``drop_last`` has cut off."""
+        """The number of samples that ``drop_last`` has cut off."""
         loader, seen = self._loader.loader, self._reader.link.results.dropped
-        if is_torch_loader(loader) and loader.drop_last and self._whole and self.samples and self.at_length():
-            return max(seen, (length_of(loader.dataset) or 0) - self.samples) * (not self._loader.continuous)
+        if is_torch_loader(loader) and loader.drop_last and self._from_start and self.samples and self.at_length():
+            return 0 if self._loader.continuous else max(seen, (length_of(loader.dataset) or 0) - self.samples)
         return seen
 
     def close(self) -> None:

@@ -1,9 +1,8 @@
-"""Three ways to a position in a stream: load a state and check it, read and skip, or trust the user's own code."""
+"""Brings a stream to a position: by a checked state, by reading and skipping, or by trusting the user's own code."""
 
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
-from typing import Any
 
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, PassEnd, Position
@@ -11,17 +10,17 @@ from lightning_data.loaders.reading import ended_early, progress_bar
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.objects.parts import Mixture
+from lightning_data.objects.stream_stage import StreamStage
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
-from lightning_data.workers.stream_states import SavedState
+from lightning_data.workers.stream_states import SavedState, with_counts_reset, without_counts
 
 Reached = tuple[StreamReader, Batch | None]  # a reader, and the batch that it has just read
 
 
 def reach(loader: StreamDescription, target: Position, ranks: Ranks) -> Reached:
-    """A collective. The batch is the first after ``target``."""
+    """Returns a reader that has passed ``target``, and the first batch after it. A collective."""
     reader, batch = _nearest(loader, target)
     if loader.check.first_batch(ranks, [batch.data] if batch else []):
         reader.close()
@@ -39,19 +38,20 @@ def reach(loader: StreamDescription, target: Position, ranks: Ranks) -> Reached:
 def _nearest(loader: StreamDescription, target: Position) -> Reached:
     """Starts the loader as near to the position as it can be shown to be right."""
     bookmark, previous = target.stream.bookmark, target.previous
+    initial, undo_load = None, None
     if bookmark is not None:
-        untouched = _state_now(loader) if bookmark.digests else None
-        unload = partial(_unload, loader, untouched) if _sticks(loader, target, bookmark) else None
+        initial = _state_now(loader) if bookmark.digests else None
+        if _reuses_loaded_state(loader, target, bookmark):
+            undo_load = partial(_undo_load, loader, initial)
         if (reached := _from_bookmark(loader, target, bookmark)) is not None:
-            reached[0].after_pass = unload
+            reached[0].after_pass = undo_load
             return reached
-        loader.stop_workers()
-        _load_between_passes(loader, untouched)
+        _reset(loader, initial)
     reader, batch = _from_start(loader, target)
     if bookmark and previous and _has_state(previous) and not (batch and _begins_alike(batch.position, target)):
         reader.close()
         loader.stop_workers()
-        _end_as_before(loader, target, previous, untouched)
+        _replay_pass_end(loader, target, previous, initial)
         reader, batch = _from_start(loader, target)
     if batch is None or not has_begun(target) or _begins_alike(batch.position, target):
         return reader, batch
@@ -65,10 +65,9 @@ def _nearest(loader: StreamDescription, target: Position) -> Reached:
         if (reached := _from_bookmark(loader, target, bookmark, checked=False)) is not None:
             way = "goes on from its `state_dict`"
         else:
-            loader.stop_workers()
-            _load_between_passes(loader, untouched)
+            _reset(loader, initial)
         reader, batch = reached or _from_start(loader, target)
-        reader.after_pass = unload
+        reader.after_pass = undo_load
     loader.context.warn(
         "changed",
         f"On rank {loader.context.ranks.rank}, {loader.name} does not begin with the batch that it began with before"
@@ -80,7 +79,7 @@ def _nearest(loader: StreamDescription, target: Position) -> Reached:
 
 
 def _begins_alike(now: Position, then: Position) -> bool:
-    if then.head is None:  # on another shape
+    if then.head is None:  # it was saved with other ranks, workers or batches
         return then.stream.first_item in (None, now.stream.first_item)
     return now.head == then.head
 
@@ -88,7 +87,7 @@ def _begins_alike(now: Position, then: Position) -> bool:
 def _from_bookmark(
     loader: StreamDescription, target: Position, bookmark: Bookmark, checked: bool = True
 ) -> Reached | None:
-    """None if the state fails in any worker or, if ``checked``, does not give the batches that followed it."""
+    """Starts at a state. Returns None if it fails or, if ``checked``, does not give the batches that followed it."""
     generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target, bookmark)
     try:
@@ -109,20 +108,21 @@ def _from_start(loader: StreamDescription, target: Position) -> Reached:
         generators.restore_all(loader.stream_generators(), target.stream.generators)
     reader = StreamReader(loader, target)
     batch = reader.read()
-    if batch is None and reader.finished and loader.state_holder is not None:  # it first had to end its last pass
+    if batch is None and reader.finished and loader.state_holder is not None:  # it only ended its last pass
         reader = StreamReader(loader, target)
         batch = reader.read()
     return reader, batch
 
 
 def catch_up(loader: StreamDescription, position: Position) -> None:
+    """Leaves the stream as the passes before ``position`` left it."""
     previous = position.previous
     if previous is not None and _has_state(previous):
-        if position.stream.bookmark is None:  # or that says it all
-            _end_as_before(loader, position, previous, _state_now(loader))
+        if position.stream.bookmark is None:  # a bookmark would hold the whole state
+            _replay_pass_end(loader, position, previous, _state_now(loader))
     elif loader.continuous or position.past:
         _read_past(loader, position)
-    elif previous is not None and previous.drifts and not (position.restored_by_user or position.batches):
+    elif previous is not None and previous.changed_itself and not (position.restored_by_user or position.batches):
         loader.context.warn(
             "drifts",
             f"The stream in {loader.name} changes its own attributes as it is read, which checkpoints do not hold. If"
@@ -131,66 +131,69 @@ def catch_up(loader: StreamDescription, position: Position) -> None:
         )
 
 
-def last_bookmark(reader: StreamReader) -> Bookmark | None:
-    """States that the pass has not moved, such as a count of epochs, are loaded without playing its end again."""
+def last_bookmark(loader: StreamDescription, reader: StreamReader) -> Bookmark | None:
+    """Returns the bookmark from which a resume replays the end of this pass.
+
+    States that the pass has not moved, such as a count of epochs, are marked as ended, so that they are only loaded.
+    """
     bookmark, first = reader.position.stream.bookmark, reader.first_state
-    if bookmark is None or first is None or _fingerprints(first) != _fingerprints(reader.state):
+    if bookmark is None or first is None or _digests(loader, first) != _digests(loader, reader.state):
         return bookmark
-    workers = (WorkerState(worker.saved and _as_ended(worker.saved)) for worker in reader.state.workers)
+    workers = (WorkerState(worker.saved and _as_ended(loader, worker.saved)) for worker in reader.state.workers)
     return bookmark._replace(state=StreamState(tuple(workers)))
 
 
-def _as_ended(data: bytes) -> bytes:
+def _as_ended(loader: StreamDescription, data: bytes) -> bytes:
     saved = SavedState.loads(data)
-    return saved._replace(state=_counting_anew(saved.state), ended=True).dumps()
-
-
-def _counting_anew(state: Any) -> Any:
-    if _is_of_mix(state):
-        return {"mixed": list(map(_counting_anew, state["mixed"])), "taken": [0] * len(state["taken"])}
-    return {**state, "random": None} if _is_of_shard(state) else state
+    return saved._replace(state=with_counts_reset(loader.stream, saved.state), ended=True).dumps()
 
 
 def _has_state(end: PassEnd) -> bool:
     return bool(end.state or end.bookmark)
 
 
-def _end_as_before(loader: StreamDescription, position: Position, end: PassEnd, untouched: bytes | None) -> None:
-    """Some streams go on where their last pass was cut short and others start over, so that end is played again."""
+def _replay_pass_end(loader: StreamDescription, position: Position, end: PassEnd, initial: bytes | None) -> None:
+    """Plays the end of the last pass again, as some streams go on where it was cut short and others start over."""
     holder = loader.state_holder
     if end.bookmark is not None and loader.keeps_stream_states:
         start = Position(position.epoch, seeds=loader.seeds.read())
-        if _sticks(loader, start, end.bookmark):
-            return _unload(loader, untouched)
+        if _reuses_loaded_state(loader, start, end.bookmark):
+            return _undo_load(loader, initial)
         if holder is None or not end.finished:
+            batches = len(end.bookmark.digests) + (loader.workers if end.finished else 0)
             try:
-                _states_after(loader, start, end.bookmark, len(end.bookmark.digests) + end.finished * loader.workers)
+                _state_digests_after(loader, start, end.bookmark, batches)
             except Exception as error:
                 loader.stop_workers()
                 if holder is None and not end.finished:
                     _warn_not_loaded(loader, error)
-            if holder is None or _fingerprint_of(_state_now(loader)) == _fingerprint_of(end.state):
+            if holder is None or _digest(loader, _state_now(loader)) == _digest(loader, end.state):
                 return
     _load_between_passes(loader, end.state)
     if end.state is not None and not end.finished and loader.keeps_own_state:
         iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
 
 
-def _sticks(loader: StreamDescription, position: Position, bookmark: Bookmark) -> bool:
-    """Whether a dataset that outlives the pass begins every pass at a loaded state, and not only the next one."""
+def _reuses_loaded_state(loader: StreamDescription, position: Position, bookmark: Bookmark) -> bool:
+    """Returns whether the dataset begins every pass at a loaded state, and not only the next one."""
     if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests):
         return False
     with suppress(Exception):  # a state that fails is found out when it is checked
         starts = (bookmark, None, None) if loader.workers else (bookmark, None)  # workers' turns shift after a load
-        *_, first, second = (_states_after(loader, position, each, len(bookmark.digests)) for each in starts)
-        return first == second != _fingerprints(bookmark.state)
+        *_, first, second = (_state_digests_after(loader, position, each, len(bookmark.digests)) for each in starts)
+        return first == second != _digests(loader, bookmark.state)
     return False
 
 
-def _unload(loader: StreamDescription, untouched: bytes | None) -> None:
+def _reset(loader: StreamDescription, initial: bytes | None) -> None:
+    """Stops the workers, and gives the stream the state that it had before a bookmark was loaded."""
     loader.stop_workers()
-    _load_between_passes(loader, untouched)
-    if untouched is None and not loader.workers:
+    _load_between_passes(loader, initial)
+
+
+def _undo_load(loader: StreamDescription, initial: bytes | None) -> None:
+    _reset(loader, initial)
+    if initial is None and not loader.workers:
         loader.context.warn(
             "changed",
             f"The stream in {loader.name} begins every epoch at the state that the checkpoint gave it, so samples are"
@@ -198,12 +201,14 @@ def _unload(loader: StreamDescription, untouched: bytes | None) -> None:
         )
 
 
-def _states_after(loader: StreamDescription, position: Position, bookmark: Bookmark | None, batches: int) -> list[int]:
+def _state_digests_after(
+    loader: StreamDescription, position: Position, bookmark: Bookmark | None, batches: int
+) -> list[int]:
     with closing(StreamReader(loader, position, bookmark)) as reader:
         reader.compares_workers = False
         for _ in range(batches):
             reader.read()
-        return _fingerprints(reader.state)
+        return _digests(loader, reader.state)
 
 
 def _state_now(loader: StreamDescription) -> bytes | None:
@@ -218,15 +223,13 @@ def _load_between_passes(loader: StreamDescription, state: bytes | None) -> None
     try:
         loader.load_state(loader.state_holder, PassEnd(state))
     except Exception as error:
-        if loader.keeps_own_state:  # which Lightning loads too, as it does not a dataset's
+        if loader.keeps_own_state:  # stock Lightning fails on a loader's state too, but never loads a dataset's
             raise
-        if _fingerprint_of(state) != _fingerprint_of(_state_now(loader)):
+        if _digest(loader, state) != _digest(loader, _state_now(loader)):
             _warn_not_loaded(loader, error)
-    for splitter in loader.splitters:
-        splitter.loaded = None  # the next pass has its own count and seed
     for part in loader.parts():
-        if isinstance(part, Mixture):
-            part.loaded = None
+        if isinstance(part, StreamStage):
+            part._forget_loaded_counts()  # the next pass has its own counts and seed
 
 
 def _warn_not_loaded(loader: StreamDescription, error: Exception) -> None:
@@ -237,27 +240,13 @@ def _warn_not_loaded(loader: StreamDescription, error: Exception) -> None:
     )
 
 
-def _fingerprints(state: StreamState) -> list[int]:
-    return [_fingerprint_of(worker.saved) for worker in state.workers]
+def _digests(loader: StreamDescription, state: StreamState) -> list[int]:
+    return [_digest(loader, worker.saved) for worker in state.workers]
 
 
-def _fingerprint_of(saved: bytes | None) -> int:
-    return fingerprint(_of_sources(saved and SavedState.loads(saved).state))
-
-
-def _of_sources(state: Any) -> Any:
-    """Without what `shard` and `mix` add to streams' states."""
-    if _is_of_mix(state):
-        return list(map(_of_sources, state["mixed"]))
-    return state["source"] if _is_of_shard(state) else state
-
-
-def _is_of_mix(state: object) -> bool:
-    return isinstance(state, dict) and set(state) == {"mixed", "taken"}
-
-
-def _is_of_shard(state: object) -> bool:
-    return isinstance(state, dict) and {"source", "by_rank"} <= set(state)
+def _digest(loader: StreamDescription, saved: bytes | None) -> int:
+    """Returns a digest of what the user's streams have put into a saved state."""
+    return fingerprint(saved and without_counts(loader.stream, SavedState.loads(saved).state))
 
 
 def _read_past(loader: StreamDescription, position: Position) -> None:
@@ -269,10 +258,11 @@ def _read_past(loader: StreamDescription, position: Position) -> None:
                 loader.set_epoch(epoch)
                 start, left = loader.seed_epoch(Position(epoch)), run.asked
                 for cycle in range(run.passes) if run.passes else count():  # format version 1 knows only the total
-                    counts = not run.passes or cycle == run.passes - 1
+                    counted = not run.passes or cycle == run.passes - 1
                     reader = StreamReader(loader, start._replace(cycle=cycle))
-                    while (left or not counts) and reader.read():
-                        left -= counts
+                    while (left or not counted) and reader.read():
+                        if counted:
+                            left -= 1
                         bar.update()
                     reader.close()
                     head = reader.position.head

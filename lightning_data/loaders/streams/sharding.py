@@ -1,15 +1,15 @@
-"""`shard`: split a stream over ranks and workers."""
+"""`shard`: splits a stream over ranks and workers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_data.loaders.streams.native_splits import is_split_throughout
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import WatchedInfo
-from lightning_data.objects.parts import Mixture, datasets_in, has_state, is_torch_loader
+from lightning_data.objects.parts import datasets_in, has_state, is_torch_loader
+from lightning_data.objects.stream_stage import StreamStage
 
 T = TypeVar("T")
 
@@ -33,14 +33,16 @@ def shard(iterable_dataset: Iterable[T]) -> IterableDataset[T]:
             f"`shard` takes an `IterableDataset` or another iterable, and a `{type(stream).__name__}` has no"
             " `__iter__`. An indexable dataset is split without it: write `DataLoader(dataset, ...)`."
         )
-    if isinstance(stream, ShardedStream) or is_split_throughout(stream):
-        return stream
-    if isinstance(stream, Mixture):
-        return stream.with_each(shard)
+    if isinstance(stream, StreamStage):
+        return stream._split_with(shard)
+    if hasattr(type(stream), "set_num_workers") and hasattr(type(stream), "set_batch_size"):
+        return stream  # as in litdata: its loader tells it the shape, it splits itself, and it cannot be wrapped
     return _KINDS[hasattr(stream, "__len__"), has_state(stream)](stream)
 
 
-class ShardedStream(IterableDataset[T]):
+class ShardedStream(IterableDataset[T], StreamStage):
+    """The wrapper that `shard` returns. It forwards reads and writes of attributes to the user's stream."""
+
     _splitter: Splitter
 
     def __init__(self, source: Iterable[T]) -> None:
@@ -51,6 +53,12 @@ class ShardedStream(IterableDataset[T]):
 
     def set_epoch(self, epoch: int) -> None:
         self._splitter.set_epoch(epoch)
+
+    def _source_streams(self) -> Sequence[Any]:
+        return ()  # only the splitter reads the source, and tells it the epoch
+
+    def _split_with(self, shard: Callable[[Any], Any]) -> "ShardedStream[T]":
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name == "_splitter" or name.startswith("__"):
@@ -68,13 +76,25 @@ class SizedShardedStream(ShardedStream[T]):
 
 
 class StatefulShardedStream(ShardedStream[T]):
-    """From Python 3.12 on, torchdata does not see these through ``__getattr__``."""
+    """Defines the state's methods itself, as torchdata does not see through ``__getattr__`` from Python 3.12 on."""
 
     def state_dict(self) -> dict[str, Any]:
         return self._splitter.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._splitter.load_state_dict(state)
+
+    def _is_own_state(self, state: Any) -> bool:
+        return isinstance(state, dict) and state.keys() >= {"source", "by_rank"}
+
+    def _without_counts(self, state: Any) -> Any:
+        return state["source"]
+
+    def _with_counts_reset(self, state: Any) -> Any:
+        return {**state, "random": None}  # without a random state, the splitter begins a new pass
+
+    def _forget_loaded_counts(self) -> None:
+        self._splitter.loaded = None
 
 
 class SizedStatefulShardedStream(SizedShardedStream[T], StatefulShardedStream[T]):
@@ -117,4 +137,4 @@ class WatchedInit:
         with info.shown():
             self.worker_init_fn(worker)
         for splitter, before in zip(self.splitters, writes, strict=True):
-            splitter.split_by_init = info.counted and splitter.writes > before
+            splitter.split_by_init = info.read_num_workers and splitter.writes > before

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.streams import hugging_face, webdataset
-from lightning_data.loaders.streams.item_notes import Sighting, compare
+from lightning_data.loaders.streams.item_notes import ItemDigests, compare
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in
@@ -20,7 +20,7 @@ _NO_ACCESS = "If a library makes the stream too, look for its setting that split
 
 
 class SplitCheck:
-    """Owns what has been found. The first batches are compared in one pass only."""
+    """Compares what ranks and workers read, and warns or raises. It compares first batches in one pass only."""
 
     def __init__(self, context: Context, splitters: list[Splitter], workers: int, needed: bool = True) -> None:
         self._context, self._splitters, self._workers = context, splitters, workers
@@ -38,8 +38,8 @@ class SplitCheck:
             f" {context.caller.has_ranks}. {_NO_ACCESS} use one device.",
         )
 
-    def archives(self) -> None:
-        """A collective. A library's split is right only if every reader splits the same list."""
+    def compare_file_orders(self) -> None:
+        """Makes sure that all readers have the same list of files for a library to split. A collective."""
         for splitter in self._splitters if self._context.ranks.size > 1 else ():
             for inner in filter(hugging_face.is_stream, datasets_in(splitter.source)[:-1]):
                 hugging_face.agree_on_order(inner, self._context)
@@ -47,6 +47,9 @@ class SplitCheck:
         pipelines = list(filter(webdataset.is_pipeline, streams))
         if not self._splitters or self._context.replicas * max(self._workers, 1) == 1:
             return
+        for splitter in self._splitters:
+            if splitter.is_native:
+                self._warn_of_second_split(list(filter(webdataset.is_pipeline, datasets_in(splitter.source))))
         orders = []
         for reader in (0, 1):  # twice, under other seeds, as for two workers
             with SeededRng(reader if any(splitter.is_native for splitter in self._splitters) else 0):
@@ -56,10 +59,20 @@ class SplitCheck:
                 f"The webdataset pipeline in {self._context.name} gives each rank or worker another order of archives"
                 " before it splits them, so some would be read twice and others not at all. Shuffle with"
                 " `wds.detshuffle(seed=...)` and one seed for all ranks, or move the shuffle after `split_by_worker`."
+                " If a stage of your own splits over ranks, put `wds.split_by_node` in its place."
+            )
+
+    def _warn_of_second_split(self, pipelines: list[Any]) -> None:
+        if stages := webdataset.stages_that_may_split(pipelines, self._context.replicas, self._workers):
+            self._context.warn(
+                "stages",
+                f"`shard` adds a split to the webdataset pipeline in {self._context.name}, and cannot tell whether your"
+                f" stage {stages[0]!r} splits it too, in which case samples are lost. Put `wds.split_by_node` and"
+                " `wds.split_by_worker` into the pipeline, in place of any split of your own.",
             )
 
     def first_batch(self, ranks: Ranks, data: list[Any]) -> bool:
-        """A collective. ``data`` has the batch, if any. Returns whether the split has changed."""
+        """Compares the ranks' first batch, which ``data`` has if any. Returns whether to read anew. A collective."""
         if not self._ranks_due or ranks.size == 1:
             return False
         self._ranks_due = False
@@ -68,8 +81,8 @@ class SplitCheck:
         if len(replicas) < 2:
             return False
         if self._splitters:
-            sightings = zip(*(seen for _, seen in replicas), strict=False)
-            changed = [self._check_source(*each) for each in zip(self._splitters, sightings, strict=False)]
+            by_source = zip(*(seen for _, seen in replicas), strict=False)
+            changed = [self._check_source(*each) for each in zip(self._splitters, by_source, strict=False)]
             return any(changed)
         if digest is not None and all(each == digest for each, _ in replicas):
             self.warn_unsplit("All ranks got the same first batch")
@@ -78,7 +91,7 @@ class SplitCheck:
     def _of_replicas(self, ranks: Ranks, value: Any) -> list[Any]:
         return list(dict(ranks.gather((self._context.rank, value))).values())
 
-    def _check_source(self, splitter: Splitter, seen: tuple[Sighting, ...]) -> bool:
+    def _check_source(self, splitter: Splitter, seen: tuple[ItemDigests, ...]) -> bool:
         verdict, name = compare(list(seen)), self._context.name
         if verdict == "different":
             splitter.leave_ranks_alone()
@@ -100,11 +113,11 @@ class SplitCheck:
         return verdict == "different"
 
     def later_items(self, ranks: Ranks) -> None:
-        """A collective."""
+        """Warns if the ranks' sources have come to differ since their first items. A collective."""
         if not self._splitters or ranks.size == 1:
             return
         own = [
-            {0: each.notes.first(), **each.notes.later()} if each.notes and each.strides else {}
+            {0: each.notes.first(), **each.notes.later()} if each.notes and each.deals_items else {}
             for each in self._splitters
         ]
         for windows in zip(*self._of_replicas(ranks, own), strict=False):
@@ -118,12 +131,12 @@ class SplitCheck:
                     )
 
     def workers(self, number: int, data: Any) -> None:
-        """Given the first two batches. Workers take turns, so those are equal if each worker reads the whole stream."""
+        """Takes the first two batches, which are equal if each worker reads the whole stream, and warns of that."""
         context = self._context
         if self._workers < 2:
             return
         if self._splitters:
-            if number and any(map(_workers_disagree, self._splitters)):  # in each pass: lasting workers may drift apart
+            if number and any(map(_workers_disagree, self._splitters)):  # in each pass, as workers may persist
                 context.warn(
                     "workers",
                     f"The workers of {context.name} may repeat or miss samples. Either its stream reads `num_workers`"
@@ -143,7 +156,7 @@ class SplitCheck:
 
 
 def _workers_disagree(splitter: Splitter) -> bool:
-    """Whether two workers read the same although the source seems to split, or the reverse."""
+    """Returns whether two workers read the same although the source seems to split, or the reverse."""
     notes = splitter.notes
     if notes is None or min(len(notes.first(0)), len(notes.first(1))) < 2:
         return False

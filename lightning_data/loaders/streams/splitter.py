@@ -1,5 +1,6 @@
 """Chooses how one sharded stream is split, and carries a pass's seeds to all its readers."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from lightning_data.loaders.streams import hugging_face, webdataset
 from lightning_data.loaders.streams.item_notes import ItemNotes
-from lightning_data.loaders.streams.native_splits import has_shard_method, is_one_pass_over_files, split_over_ranks
 from lightning_data.loaders.streams.striding import ShardSpec, Striding, WatchedInfo
 from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, length_of
 from lightning_data.order.keys import derive_seed
@@ -17,7 +18,7 @@ from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import IsolatedRng, RngState, SeededRng
 from lightning_data.ranks.distributed import is_initialized
 
-_EPOCH, _EPOCH_SEED, _SEED, _SKIP, _BY_RANK, _HELD_SEEDS = range(6)  # places in the shared tensor
+_EPOCH, _EPOCH_SEED, _SEED, _SKIP, _BY_RANK, _HELD_SEEDS = range(6)  # indices in the shared tensor
 
 
 class Splitter:
@@ -25,26 +26,26 @@ class Splitter:
         self.source = source
         self.place: ShardSpec | None = None
         self.split_by_init = False  # a `worker_init_fn` has narrowed the source to its worker
-        self.writes = 0
+        self.writes = 0  # how often an attribute was set through the wrapper
         self.notes: ItemNotes | None = None
         self.held: Sequence[Any] = ()  # the generators in the source that are seeded alike for all readers
         self._epoch: int | None = None
-        self._native: Any = None
+        self._native: Any = None  # this rank's part, if the source's library splits it
         self._shared: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
-        self._latest: Striding | None = None
+        self._latest: Striding | None = None  # the latest iteration, whose counts go into the state
         self.loaded: dict[str, Any] | None = None  # the state from which the next iteration goes on
 
     def bind(self, place: ShardSpec) -> None:
         if self._shared is None:
             self.notes = ItemNotes()
-            with torch.inference_mode(False):  # it is written to outside it too
+            with torch.inference_mode(False):  # the tensor is also written to outside that mode
                 spare = [0] * len(generators_in(self.source))
                 self._shared = torch.tensor([-1, 0, 0, 0, 1, *spare], device="cpu").share_memory_()
         if place != self.place:
             self.place, self._native = place, None
 
     def begin_pass(self, seed: int, held: Sequence[Any], held_seeds: Sequence[int], skip: int = 0) -> None:
-        """The first ``skip`` items go to nobody."""
+        """Publishes a pass's seeds to all readers. The first ``skip`` items go to none of them."""
         assert self._shared is not None and self.notes is not None
         shared = self._shared.numpy()
         self.held = held[: len(shared) - _HELD_SEEDS]
@@ -53,27 +54,30 @@ class Splitter:
         self.notes.forget_later()
 
     def split_again(self) -> None:
-        """After a change to the source, of which a library's split may be a copy."""
+        """Forgets the library's split, which may be a copy of a source that has changed since."""
         self._native = None
 
     def leave_ranks_alone(self) -> None:
         assert self._shared is not None
         self._shared[_BY_RANK] = 0
 
-    def _where(self) -> ShardSpec:
+    def _spec(self) -> ShardSpec:
         if self.place is None:
             return ShardSpec(dist.get_rank(), dist.get_world_size()) if is_initialized() else ShardSpec()
         if self._shared is None or self._shared[_BY_RANK]:
             return self.place
-        return replace(self.place, rank=0, replicas=1, blocks=False, exact=False)
+        return replace(self.place, rank=0, replicas=1, whole_batches=False, exact=False)
 
     def stream(self) -> Any:
-        """What is iterated: the source, or its own split over ranks."""
+        """Returns what is iterated: the source, or its library's split of it over ranks."""
         if self._native is None or self.place is None:
-            place = self._where()
-            self._native = split_over_ranks(self.source, place.rank, place.replicas, self.pass_seed)
+            place = self._spec()
+            if hugging_face.is_stream(self.source):
+                self._native = hugging_face.split(self.source, place.rank, place.replicas)
+            else:
+                self._native = webdataset.split(self.source, place.rank, place.replicas, self.pass_seed)
             if self._native is not None and self._native is not self.source and self._epoch is not None:
-                _tell(self._native, self._epoch)
+                _call_set_epoch(self._native, self._epoch)
         return self.source if self._native is None else self._native
 
     @property
@@ -83,46 +87,47 @@ class Splitter:
         return self._native is not None
 
     @property
-    def strides(self) -> bool:
+    def deals_items(self) -> bool:
         """Whether we deal out the items, so that their order can be put together again."""
-        return not self.is_native and not has_shard_method(self.source) and self._where() == self.place
+        return not self.is_native and not _has_shard_method(self.source) and self._spec() == self.place
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self._shared is not None and get_worker_info() is None:
             self._shared[_EPOCH] = epoch
-        _tell(self.source, epoch)
+        _call_set_epoch(self.source, epoch)
         if self._native is not None and self._native is not self.source:
-            _tell(self._native, epoch)
+            _call_set_epoch(self._native, epoch)
 
     def seed_set_epoch(self, seed: int) -> None:
-        """For workers that learn of a new epoch only from the shared tensor."""
+        """Publishes the seed under which persistent workers call the source's ``set_epoch``."""
         assert self._shared is not None
         self._shared[_EPOCH_SEED] = seed
 
     def length(self) -> int:
-        place, stream = self._where(), self.stream()
-        if self._native is None and has_shard_method(stream):
+        place, stream = self._spec(), self.stream()
+        if self._native is None and _has_shard_method(stream):
             own = length_of(stream.shard(num_shards=place.replicas, index=place.rank))
             if own is not None:
                 return own
-        if place.exact and place.replicas > 1 and self._native is not None and is_one_pass_over_files(stream):
+        if place.exact and place.replicas > 1 and self._native is not None and webdataset.is_one_pass(stream):
             raise TypeError("A rank's share of a stream that is split by files has no known length.")
         total = len(self.source)
-        size = place.batch_size if place.blocks else 1
+        size = place.batch_size if place.whole_batches else 1
         rounds, rest = divmod(total, size * place.replicas)
         return rounds * size + min(max(rest - place.rank * size, 0), size)
 
     def pass_seed(self) -> int:
         if self._shared is not None:
             return int(self._shared[_SEED])
-        info = get_worker_info()  # outside our Trainer
+        info = get_worker_info()  # no loader has been prepared, so there is no shared seed
         return (
-            derive_seed(info.seed - info.id) if info and self._where().replicas == 1 else derive_seed(self._epoch or 0)
+            derive_seed(info.seed - info.id) if info and self._spec().replicas == 1 else derive_seed(self._epoch or 0)
         )
 
     def items(self) -> Iterator[Any]:
-        info, place, shared = get_worker_info(), self._where(), self._shared
+        """Returns an iterator over this rank's and worker's items."""
+        info, place, shared = get_worker_info(), self._spec(), self._shared
         if info is not None and shared is not None and shared[_EPOCH] not in (-1, self._epoch or 0):
             with SeededRng(int(shared[_EPOCH_SEED])):
                 self.set_epoch(int(shared[_EPOCH]))
@@ -138,16 +143,16 @@ class Splitter:
         else:
             loaded, striding.count = None, 0 if shared is None else -int(shared[_SKIP])
             self._seed_held(seed)
-        if has_shard_method(stream):
+        if _has_shard_method(stream):
             part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
             striding.place, striding.worker, striding.workers = ShardSpec(), 0, 1
             return striding.items(part, WatchedInfo(info, id=0, num_workers=1, seed=seed))
-        noting = info.id if info else 0
-        notes = self.notes if noting < 2 else None
+        noted_worker = info.id if info else 0
+        notes = self.notes if noted_worker < 2 else None
         if loaded and notes is not None:  # ranks go on at different items, so they repeat their earlier verdict
-            notes.note(noting, 0, 0, 0, None if loaded["by_rank"] else self.place and self.place.rank, False)
+            notes.note(noted_worker, 0, 0, 0, None if loaded["by_rank"] else self.place and self.place.rank, False)
             notes = None
-        return striding.items(stream, WatchedInfo(info, seed=seed + worker), notes, noting)
+        return striding.items(stream, WatchedInfo(info, seed=seed + worker), notes, noted_worker)
 
     def _seed_held(self, seed: int) -> None:
         if self._shared is None:
@@ -160,7 +165,7 @@ class Splitter:
     def state_dict(self) -> dict[str, Any]:
         latest = self._latest or Striding(IsolatedRng(0), ShardSpec())
         random = latest.scope.state and list(latest.scope.state)
-        own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._where() == self.place}
+        own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._spec() == self.place}
         return self.loaded or {"source": self.stream().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -169,9 +174,14 @@ class Splitter:
 
     def __getstate__(self) -> dict[str, Any]:
         unbound = self.place is None and is_initialized()  # a spawned worker cannot ask for its rank
-        return {**vars(self), "place": self._where() if unbound else self.place}
+        return {**vars(self), "place": self._spec() if unbound else self.place}
 
 
-def _tell(stream: Any, epoch: int) -> None:
+def _has_shard_method(stream: object) -> bool:
+    method = getattr(stream, "shard", None)
+    return inspect.ismethod(method) and {"num_shards", "index"} <= inspect.signature(method).parameters.keys()
+
+
+def _call_set_epoch(stream: Any, epoch: int) -> None:
     for part in filter(follows_epochs, datasets_in(stream)):
         part.set_epoch(epoch)

@@ -16,22 +16,25 @@ from torch.utils.data._utils import worker as torch_worker  # the only way to ch
 from lightning_data.loaders.streams.item_notes import ITEMS, ItemNotes
 from lightning_data.randomness.global_rng import IsolatedRng, rng_lock
 
-_STEPS_BETWEEN_NOTES, _ITEMS_BETWEEN_NOTES = 32, 1024  # the greater counts; early in a pass they come more often
+# The longer of these gaps lies between windows of noted items. Early in a pass, the windows come more often.
+_STEPS_BETWEEN_NOTES, _ITEMS_BETWEEN_NOTES = 32, 1024
 
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """Says which rank reads a sharded stream, and how the items are dealt out."""
+
     rank: int = 0
     replicas: int = 1
     batch_size: int = 1
-    blocks: bool = False  # ranks take whole batches in turn, instead of every n-th item
+    whole_batches: bool = False  # ranks take whole batches in turn, instead of every n-th item
     exact: bool = False  # every item must come, so a length that is a guess is worse than none
-    direct: bool = False  # the loader batches these very items, so a batch of them may be read in one go
-    runs_on: bool = False  # the next pass may begin where this one stops, which must so be one place on all ranks
+    feeds_loader: bool = False  # the loader batches these very items, so a batch of them may be read in one go
+    continues: bool = False  # the next pass may go on from here, so all ranks must stop at the same item
 
     def owner(self, position: int, workers: int) -> tuple[int, int]:
-        """Workers take whole batches in turn, so a rank's batches do not depend on their number."""
-        if self.blocks:
+        """Returns an item's rank and worker. Workers take whole batches in turn, so their number changes no batch."""
+        if self.whole_batches:
             batch, rank = divmod(position // self.batch_size, self.replicas)
             return rank, batch % workers
         own, rank = divmod(position, self.replicas)
@@ -39,13 +42,14 @@ class ShardSpec:
 
 
 class WatchedInfo:
-    """Worker info that notices whether the number of workers is read: the mark of code that splits over them."""
+    """Stands in for torch's worker info, and notices a read of ``num_workers``, by which code splits over workers."""
 
     def __init__(self, info: Any, **changes: Any) -> None:
-        self._info, self._changes, self.counted = info, changes, False
+        self._info, self._changes, self.read_num_workers = info, changes, False
 
     def __getattr__(self, name: str) -> Any:
-        self.counted |= name == "num_workers"
+        if name == "num_workers":
+            self.read_num_workers = True
         return self._changes[name] if name in self._changes else getattr(self._info, name)
 
     @contextmanager
@@ -60,21 +64,23 @@ class WatchedInfo:
 
 @dataclass
 class Striding:
-    """One iteration: a stream may be in two loaders at once."""
+    """Holds the counts of one iteration. They are not the splitter's, as a stream may be in two loaders at once."""
 
     scope: IsolatedRng
     place: ShardSpec
     worker: int = 0
     workers: int = 1
     narrowed: bool = False  # a `worker_init_fn` has left only this worker's items in the stream
-    count: int = 0  # items read, less those that were consumed on another shape
+    count: int = 0  # items read, less those consumed before a resume with other ranks, workers or batches
     spent: bool = False  # the source has ended, and may have rewound itself, but the pass has not
 
-    def items(self, stream: Any, info: WatchedInfo, notes: ItemNotes | None = None, noting: int = 0) -> Iterator[Any]:
-        """``noting`` is the worker whose window in ``notes`` this fills."""
+    def items(
+        self, stream: Any, info: WatchedInfo, notes: ItemNotes | None = None, noted_worker: int = 0
+    ) -> Iterator[Any]:
+        """Yields this reader's items, and writes digests of some to the window of ``noted_worker`` in ``notes``."""
         source = _watched(stream, info, self.workers)
         if notes is not None:
-            source = self._noted(source, info, notes, noting)
+            source = self._noted(source, info, notes, noted_worker)
         ended = self.spent
         while not ended:
             with rng_lock, self.scope, info.shown():
@@ -85,11 +91,11 @@ class Striding:
 
     def _next_items(self, source: Iterator[Any], info: WatchedInfo) -> tuple[list[Any], bool]:
         place, kept = self.place, list[Any]()
-        wanted, alone = place.batch_size if place.direct else 1, place.replicas * self.workers == 1
+        wanted, alone = place.batch_size if place.feeds_loader else 1, place.replicas * self.workers == 1
         for item in source:
             position = self.count
             self.count += 1
-            own, among = (0, 1) if info.counted else (self.worker, self.workers)
+            own, among = (0, 1) if info.read_num_workers else (self.worker, self.workers)
             if position >= 0 and (alone or place.owner(position, among) == (place.rank, own)):
                 kept.append(item)
                 if len(kept) == wanted == 1 and not self._may_stop(position):
@@ -100,7 +106,7 @@ class Striding:
 
     def _may_stop(self, position: int) -> bool:
         place = self.place
-        if place.runs_on and not place.blocks:
+        if place.continues and not place.whole_batches:
             return (position + 1) % place.replicas == 0
         return position > 0 or place.replicas == 1  # ranks need two items to compare
 
@@ -109,7 +115,7 @@ class Striding:
         window = start = 0
         for seen, item in enumerate(source):
             if seen >= start:
-                notes.note(worker, window, start, seen - start, item, info.counted or self.narrowed)
+                notes.note(worker, window, start, seen - start, item, info.read_num_workers or self.narrowed)
                 if seen - start == ITEMS - 1:
                     if worker or self.place.replicas == 1:
                         yield item
@@ -122,19 +128,19 @@ class Striding:
 
 
 def _watched(stream: Any, info: WatchedInfo, workers: int) -> Iterator[Any]:
-    """While an item is out, ``info.counted`` says whether it comes from code that splits itself over workers."""
+    """Yields the items, while ``info.read_num_workers`` says if each comes from code that splits over workers."""
     if getattr(type(stream), "__iter__", None) is ChainDataset.__iter__:
         for member in stream.datasets:
-            info.counted = False
+            info.read_num_workers = False
             yield from _watched(member, info, workers)
         return
     split = None
     for item in stream:
-        if split is False and info.counted and workers > 1:
+        if split is False and info.read_num_workers and workers > 1:
             warnings.warn(
                 f"`{type(stream).__name__}` begins to split itself over workers after its first items, and is taken to"
                 " do so from there on. If only a part of it does, wrap each of its parts in `shard(...)` instead.",
                 stacklevel=1,
             )
-        split = info.counted
+        split = info.read_num_workers
         yield item

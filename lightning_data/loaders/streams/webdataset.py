@@ -2,9 +2,9 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import islice, takewhile
 from typing import Any
 
@@ -14,46 +14,59 @@ from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.order.keys import derive_seed
 
-_RUNS = 1_000_003  # of a stage in one epoch, if its pipeline repeats
-_NODE_SPLITS = ("single_node_only", "split_by_node")
-_COMPARED = 64  # archives
+_RUNS = 1_000_003  # the most runs of a stage in one epoch, if its pipeline repeats
+_COMPARED = 64  # archives whose order the readers compare
+
+
+def _wds() -> Any:
+    """Returns the library if the user has imported it, and None otherwise."""
+    return sys.modules.get("webdataset")
 
 
 def is_pipeline(stream: object) -> bool:
-    return isinstance(getattr(stream, "__dict__", {}).get("pipeline"), list) and hasattr(stream, "compose")
+    return getattr(_wds(), "DataPipeline", None) in type(stream).__mro__
 
 
-def _is_mixer(stream: object) -> bool:
-    iterate = getattr(type(stream), "__iter__", None)
-    return iterate is ChainDataset.__iter__ or getattr(iterate, "__module__", None) == "webdataset.mix"
+def is_one_pass(stream: Any) -> bool:
+    """Returns whether a stream is a pipeline that ends by itself, as one that repeats or resamples does not."""
+    return is_pipeline(stream) and stream.repetitions == 1 and not hasattr(stream.pipeline[0], "nshards")
+
+
+def _joins_streams(stream: object) -> bool:
+    kinds = (ChainDataset, getattr(_wds(), "RandomMix", ChainDataset), getattr(_wds(), "RoundRobin", ChainDataset))
+    return getattr(type(stream), "__iter__", None) in [kind.__iter__ for kind in kinds]
 
 
 def split(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any:
-    """A copy that gives this rank's part, or None. Its own `split_by_node` finds no ranks in a spawned worker."""
-    if _is_mixer(stream) and isinstance(stream.datasets, list | tuple):
+    """Returns a copy of the stream that gives this rank's archives, or None if it cannot be split by archives.
+
+    The library's `split_by_node` is replaced, since it finds no ranks in a spawned worker. ``seed`` gives the pass's
+    seed, which is the same for all readers.
+    """
+    if _joins_streams(stream) and isinstance(stream.datasets, list | tuple):
         members = [split(member, rank, replicas, seed) for member in stream.datasets]
         twin = copy.copy(stream)
         twin.datasets = members
         return twin if members and all(member is not None for member in members) else None
     if not is_pipeline(stream):
         return None
-    names, twin = [getattr(stage, "__name__", "") for stage in stream.pipeline], shallow_copy(stream)
+    twin = shallow_copy(stream)
     stages = twin.pipeline = [copy.copy(stage) if _counts_runs(stage) else stage for stage in stream.pipeline]
-    if "split_by_worker" not in names:
+    by_worker = next((at for at, stage in enumerate(stages) if _splits_workers(stage)), None)
+    if by_worker is None:
         listing = [stages[0], *takewhile(lambda stage: _is_shuffle(stage) or _splits(stage), stages[1:])]
         if hasattr(stages[0], "urls") and any(map(_is_unseeded, listing)):  # readers could not take turns at its items
-            stages.insert(len(listing), import_module("webdataset").split_by_worker)
+            stages.insert(len(listing), _wds().split_by_worker)
             return split(twin, rank, replicas, seed)
         stages[0] = split(stages[0], rank, replicas, seed)
         return None if stages[0] is None else twin
     last_split = max(at for at, stage in enumerate(stages) if _splits(stage))
-    unseeded = [at for at in range(last_split) if _is_unseeded(stages[at])]
-    for at in unseeded:
-        stages[at] = _SeededStage(stages[at], seed, at)
+    for at in range(last_split):
+        if _is_unseeded(stages[at]):
+            stages[at] = _SeededStage(stages[at], seed, at)
     by_rank = _EveryNth(rank, replicas, [(stage, stage.epoch) for stage in filter(_counts_runs, stages)])
-    by_worker = names.index("split_by_worker")
-    if own := [at for at, name in enumerate(names) if name in _NODE_SPLITS]:
-        stages[own[0]] = by_rank
+    if by_node := [at for at, stage in enumerate(stages) if _splits_nodes(stage)]:
+        stages[by_node[0]] = by_rank
     elif all(map(_is_shuffle, stream.pipeline[1:by_worker])):
         stages.insert(by_worker, by_rank)
     else:  # a stage that we do not know may split already
@@ -61,11 +74,22 @@ def split(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any
     return twin
 
 
+def stages_that_may_split(pipelines: list[Any], replicas: int, workers: int) -> list[Any]:
+    """Returns the user's own stages, if `split` adds a split to these pipelines that one of them might repeat."""
+    stages = [stage for each in pipelines for stage in each.pipeline[1:]]
+    adds_ranks = replicas > 1 and not any(map(_splits_nodes, stages))
+    adds_workers = workers > 1 and not any(map(_splits_workers, stages))
+    if not (adds_ranks or adds_workers):
+        return []
+    functions = [stage.f if isinstance(stage, _wds().filters.FilterFunction) else stage for stage in stages]
+    return [each for each in functions if not str(getattr(each, "__module__", "")).startswith("webdataset.")]
+
+
 def archive_order(stream: Any) -> int | None:
-    """A digest of the first archives that a pipeline splits, if they come from a plain list."""
+    """Returns a digest of the first archives that a pipeline splits, if they come from a list of known length."""
     stages = list(takewhile(lambda stage: not _splits(stage), stream.pipeline))
     source = stages[0].stage if stages and isinstance(stages[0], _SeededStage) else next(iter(stages), None)
-    listed = isinstance(source, list) or type(source).__name__ == "SimpleShardList"
+    listed = isinstance(source, list) or (hasattr(source, "urls") and isinstance(source, Sized))
     if not listed or len(stages) == len(stream.pipeline):
         return None
     twin = shallow_copy(stream)
@@ -73,16 +97,24 @@ def archive_order(stream: Any) -> int | None:
     return fingerprint(list(islice(twin.iterator1(), _COMPARED)))
 
 
+def _splits_nodes(stage: object) -> bool:
+    return stage is _wds().split_by_node or stage is _wds().single_node_only
+
+
+def _splits_workers(stage: object) -> bool:
+    return stage is _wds().split_by_worker
+
+
 def _splits(stage: object) -> bool:
-    return isinstance(stage, _EveryNth) or getattr(stage, "__name__", "") in (*_NODE_SPLITS, "split_by_worker")
+    return isinstance(stage, _EveryNth) or _splits_nodes(stage) or _splits_workers(stage)
 
 
 def _is_shuffle(stage: object) -> bool:
-    return getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle" or type(stage).__name__ == "detshuffle"
+    return getattr(stage, "f", None) is _wds().shuffle.f or isinstance(stage, _wds().detshuffle)
 
 
 def _is_unseeded(stage: Any) -> bool:
-    """A shuffle without a seed, or a list of archives with ``seed=True``, which stands for the time."""
+    """Returns whether it is a shuffle without a seed, or a list of archives that ``seed=True`` seeds by the clock."""
     if _is_shuffle(stage) and hasattr(stage, "kw"):
         return stage.kw.get("seed") is None and len(stage.args) < 3
     return hasattr(stage, "urls") and isinstance(getattr(stage, "seed", None), float)
@@ -90,6 +122,8 @@ def _is_unseeded(stage: Any) -> bool:
 
 @dataclass(eq=False)
 class _SeededStage:
+    """Runs an unseeded stage under a seed that all readers share."""
+
     stage: Any
     seed: Callable[[], int]
     place: int
@@ -107,13 +141,13 @@ class _SeededStage:
 
 
 def _counts_runs(stage: object) -> bool:
-    """Stages such as `detshuffle` take the number of their runs for the epoch. A resume or a new worker resets that."""
+    """Returns whether a stage takes the count of its runs for the epoch, which a resume or a new worker resets."""
     return isinstance(getattr(stage, "epoch", None), int) and not hasattr(stage, "set_epoch")
 
 
 @dataclass(eq=False)
 class _EveryNth(Dataset[Any]):
-    """A stage. It is a `Dataset` because those, at any depth, are told the epoch."""
+    """A stage that keeps one rank's archives. It is a `Dataset`, so that it is told the epoch at any depth."""
 
     start: int
     step: int
