@@ -168,8 +168,9 @@ def split_by_node(archives):
 
 
 def test_a_split_of_the_users_own_with_the_librarys_name_gives_each_sample_once():
+    write(4, 48)
     promises.fit(lambda: DataLoader(shard(staged(split_by_worker)), 1, num_workers=2), max_epochs=1)
-    kit.assert_once(promises.samples(epoch=0), range(N))
+    kit.assert_once(promises.samples(epoch=0), range(48))
     assert not kit.warned("train_dataloader ")
 
 
