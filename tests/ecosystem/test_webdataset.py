@@ -174,26 +174,11 @@ def test_a_split_of_the_users_own_with_the_librarys_name_gives_each_sample_once(
     assert not kit.warned("train_dataloader ")
 
 
-@pytest.mark.parametrize(
-    ("stages", "workers"), [((wds.shuffle(4), split_by_worker), 2), ((wds.split_by_worker, split_by_node), 0)]
-)
-def test_a_split_that_is_added_before_a_stage_of_the_users_own_warns(stages, workers):
-    write(8, 48)
-    promises.fit(lambda: DataLoader(shard(staged(*stages, archives="8-{0..7}.tar")), 2, num_workers=workers))
-    assert kit.warned("cannot tell whether your stage <function split_by_")
-
-
-def test_a_stage_of_the_users_own_after_both_of_the_librarys_splits_does_not_warn():
-    def passes_on(archives):
-        yield from archives
-
-    promises.fit(lambda: DataLoader(shard(staged(wds.split_by_node, wds.split_by_worker, passes_on)), BATCH))
-    assert not kit.warned("train_dataloader ")
-
-
-def test_a_split_over_ranks_of_the_users_own_before_the_librarys_is_refused():
-    with kit.raises(RuntimeError, "put `wds.split_by_node` in its place"):
-        promises.fit(lambda: DataLoader(shard(staged(split_by_node, wds.split_by_worker)), BATCH))
+@pytest.mark.parametrize("stages", [(split_by_node, wds.split_by_worker), (wds.split_by_worker, split_by_node)])
+def test_a_copy_of_the_librarys_split_over_ranks_is_not_made_twice(stages):
+    write(4, 48)
+    promises.fit(lambda: DataLoader(shard(staged(*stages)), 2), max_epochs=1)
+    kit.assert_once(promises.samples(epoch=0), range(48))
 
 
 def test_a_list_of_archives_of_the_users_own_is_checked_for_one_order():

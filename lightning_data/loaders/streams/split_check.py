@@ -47,9 +47,6 @@ class SplitCheck:
         pipelines = list(filter(webdataset.is_pipeline, streams))
         if not self._splitters or self._context.replicas * max(self._workers, 1) == 1:
             return
-        for splitter in self._splitters:
-            if splitter.is_native:
-                self._warn_of_second_split(list(filter(webdataset.is_pipeline, datasets_in(splitter.source))))
         orders = []
         for reader in (0, 1):  # twice, under other seeds, as for two workers
             with SeededRng(reader if any(splitter.is_native for splitter in self._splitters) else 0):
@@ -60,15 +57,6 @@ class SplitCheck:
                 " before it splits them, so some would be read twice and others not at all. Shuffle with"
                 " `wds.detshuffle(seed=...)` and one seed for all ranks, or move the shuffle after `split_by_worker`."
                 " If a stage of your own splits over ranks, put `wds.split_by_node` in its place."
-            )
-
-    def _warn_of_second_split(self, pipelines: list[Any]) -> None:
-        if stages := webdataset.stages_that_may_split(pipelines, self._context.replicas, self._workers):
-            self._context.warn(
-                "stages",
-                f"`shard` adds a split to the webdataset pipeline in {self._context.name}, and cannot tell whether your"
-                f" stage {stages[0]!r} splits it too, in which case samples are lost. Put `wds.split_by_node` and"
-                " `wds.split_by_worker` into the pipeline, in place of any split of your own.",
             )
 
     def first_batch(self, ranks: Ranks, data: list[Any]) -> bool:

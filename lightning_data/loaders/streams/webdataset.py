@@ -74,17 +74,6 @@ def split(stream: Any, rank: int, replicas: int, seed: Callable[[], int]) -> Any
     return twin
 
 
-def stages_that_may_split(pipelines: list[Any], replicas: int, workers: int) -> list[Any]:
-    """Returns the user's own stages, if `split` adds a split to these pipelines that one of them might repeat."""
-    stages = [stage for each in pipelines for stage in each.pipeline[1:]]
-    adds_ranks = replicas > 1 and not any(map(_splits_nodes, stages))
-    adds_workers = workers > 1 and not any(map(_splits_workers, stages))
-    if not (adds_ranks or adds_workers):
-        return []
-    functions = [stage.f if isinstance(stage, _wds().filters.FilterFunction) else stage for stage in stages]
-    return [each for each in functions if not str(getattr(each, "__module__", "")).startswith("webdataset.")]
-
-
 def archive_order(stream: Any) -> int | None:
     """Returns a digest of the first archives that a pipeline splits, if they come from a list of known length."""
     stages = list(takewhile(lambda stage: not _splits(stage), stream.pipeline))
@@ -97,12 +86,15 @@ def archive_order(stream: Any) -> int | None:
     return fingerprint(list(islice(twin.iterator1(), _COMPARED)))
 
 
+# These two go by name: users copy the library's functions into their own code, and a second split would lose samples.
+
+
 def _splits_nodes(stage: object) -> bool:
-    return stage is _wds().split_by_node or stage is _wds().single_node_only
+    return getattr(stage, "__name__", "") in ("split_by_node", "single_node_only")
 
 
 def _splits_workers(stage: object) -> bool:
-    return stage is _wds().split_by_worker
+    return getattr(stage, "__name__", "") == "split_by_worker"
 
 
 def _splits(stage: object) -> bool:
