@@ -44,6 +44,26 @@ def test_imports_point_down_the_layers():
             assert top not in ("torch", "multiprocessing") or layer != "order", path
 
 
+def import_circles(package):
+    """Returns the groups of modules that import each other, directly or not, and even if only for types."""
+    paths = {path.relative_to(package.parent).with_suffix("").parts: path for path in package.rglob("*.py")}
+    paths = {name[:-1] if name[-1] == "__init__" else name: path for name, path in paths.items()}
+    reached = {}
+    for name, path in paths.items():
+        imported = (tuple(parts) if tuple(parts) in paths else tuple(parts[:-1]) for parts in imports(path))
+        reached[name] = set(imported) & set(paths)
+    for between in paths:
+        for name in paths:
+            if between in reached[name]:
+                reached[name] |= reached[between]
+    circles = ({other for other in reached[name] if name in reached[other]} for name in paths)
+    return {frozenset(".".join(name[1:]) for name in circle) for circle in circles if circle}
+
+
+def test_only_the_fit_loop_and_its_restorer_import_each_other():
+    assert import_circles(PACKAGE) == {frozenset({"trainer.loops.fit_loop", "trainer.restorer"})}
+
+
 def private_attributes(folder, wanted):
     nodes = (node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
     names = (getattr(node, "attr", None) or node.name for node in nodes if wanted(node))

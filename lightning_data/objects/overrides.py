@@ -7,13 +7,13 @@ from typing import Any
 
 
 class Override:
-    """Stands in the object's ``__dict__``. A deep copy or pickle of the object gets the plain method back.
+    """Hides a method from within the object's ``__dict__``. A deep copy or pickle of the object has the plain one.
 
     ``replacement`` gets the hidden method as its first argument.
     """
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-        self.owner, self._name = owner, name
+        self._owner, self._name = owner, name
         self._replacement: Callable[..., Any] | None = replacement
         self._hidden, self._was_own = getattr(owner, name), name in vars(owner)
         # By this Lightning sees whether a hook is overridden. It looks only one level down.
@@ -26,12 +26,12 @@ class Override:
         return self._replacement(self._hidden, *args, **kwargs)
 
     def __reduce__(self) -> Any:
-        """Names nothing of ours, so that a pickled model loads where this package is not installed."""
-        return (partial, (self._hidden,)) if self._was_own else (getattr, (self.owner, self._name))
+        """Pickles as the hidden method, so that a pickled model loads where this package is not installed."""
+        return (partial, (self._hidden,)) if self._was_own else (getattr, (self._owner, self._name))
 
     def remove(self) -> None:
-        """Overrides may end in any order. What the user has put in the method's place since is left there."""
-        self._replacement, own = None, vars(self.owner)
+        """Ends this override, in any order among others. What the user has put in its place since stays there."""
+        self._replacement, own = None, vars(self._owner)
         while isinstance(top := own.get(self._name), Override) and top._replacement is None:
             if top._was_own:
                 own[self._name] = top._hidden

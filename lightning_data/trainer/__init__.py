@@ -1,1 +1,1 @@
-"""Lightning: the adapter to its private names, our loop classes, and launching."""
+"""Puts Lightning's Trainer on our engine: its private names, our loop classes, checkpoints and launching."""

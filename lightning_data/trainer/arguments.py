@@ -1,4 +1,4 @@
-"""The Trainer's arguments: Lightning's own with ours beside them, and checks of those of ``fit`` and its like."""
+"""Adds our argument to those of Lightning's Trainer, and checks the arguments of ``fit`` and its like."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,11 +12,12 @@ from lightning_data.trainer.names import Lightning, package_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 NOT_GIVEN = DataOptions()  # the default of `data`, for which the options of `install` stand in
+_DATA_ARGUMENTS = ("train_dataloaders", "val_dataloaders", "dataloaders", "datamodule")
 _IMPORTS = {"pytorch_lightning": "lightning_data", "lightning.pytorch": "lightning_data.lightning"}
 
 
 class TrainerArguments(TypedDict, total=False):
-    """For editors and type checkers, which cannot add a keyword to an inherited signature.
+    """Lists Lightning's arguments for editors and type checkers, which cannot extend an inherited signature.
 
     ``Any`` stands where each of Lightning's two packages has types of its own.
     """
@@ -83,19 +84,15 @@ def with_arguments_of(stock: Callable[..., Any]) -> Callable[[F], F]:
 def check_arguments(lightning: Lightning, method: str, given: Mapping[str, Any]) -> None:
     for value in given.values():
         for kind in ("LightningModule", "LightningDataModule"):
-            package = package_of(getattr(value, "_orig_mod", value) if kind == "LightningModule" else value, kind)
+            package = package_of(getattr(value, "_orig_mod", value), "core", kind)  # `torch.compile` wraps a module
             if package not in (None, lightning.package):
                 raise TypeError(
                     f"`{type(value).__name__}` is a `{package}.{kind}`, and this Trainer is for `{lightning.package}`."
                     f" Use `from {_IMPORTS[package]} import Trainer`, and take all of Lightning's names from"
                     f" `{package}`."
                 )
-    passed = {
-        name: value
-        for name, value in given.items()
-        if value is not None and ("dataloaders" in name or name == "datamodule")
-    }
-    if len(passed) > 1 and any(package_of(value, "LightningDataModule") for value in passed.values()):
+    passed = {name: value for name, value in given.items() if name in _DATA_ARGUMENTS and value is not None}
+    if len(passed) > 1 and any(package_of(value, "core", "LightningDataModule") for value in passed.values()):
         stock = (
             "`train_dataloader` or `val_dataloaders` to `trainer.fit(datamodule=...)`"
             if method == "fit"

@@ -10,7 +10,6 @@ from torch.utils.data import IterableDataset, SequentialSampler
 from lightning_data.connector.checks import check_iterable
 from lightning_data.connector.prepare import prepare_combined, prepare_dataloader
 from lightning_data.connector.runner import StageRunner
-from lightning_data.connector.sources import Passed
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.prepared import PreparedLoader
@@ -29,24 +28,25 @@ from lightning_data.trainer.combined_loader import (
     keys_of,
     mode_of,
 )
+from lightning_data.trainer.loader_hooks import is_factory, loader_hooks_of
 
 
 @dataclass(frozen=True)
-class Builder:
+class LoaderBuilder:
     adapter: Adapter
     stage: Stage
     pad: bool
-    options: DataOptions | None = None  # if not the run's
-    process: Callable[[Any], Any] | None = None  # if not the strategy's
+    options: DataOptions | None = None  # None stands for the run's
+    process: Callable[[Any], Any] | None = None  # None stands for `Adapter.process`
 
     def build(self, source: Any) -> LoadersMixin:
-        """A collective."""
+        """Asks the source for its loaders, and prepares them. A collective."""
         adapter, run, stage = self.adapter, self.adapter.run, self.stage
         if (earlier := run.runners.get(stage)) is not None:
             earlier.release()
         doing = f"`{source.name}`" if source.is_module() else f"the {stage} loader passed to the Trainer"
         with run.ranks.together(doing):
-            given = adapter.trainer._loader_hooks.request(stage, source)
+            given = loader_hooks_of(adapter).request(stage, source)
         with run.ranks.together(doing):
             if len(counts := set(run.ranks.gather(len(given.members)))) > 1:
                 raise RuntimeError(
@@ -61,17 +61,18 @@ class Builder:
         runner = run.runners[stage] = StageRunner(prepared, mode_of(given.combined))
         if earlier is not None:
             runner.take_over(earlier)
-        loaders = cast(LoadersMixin, adapter.trainer._loaders_class([]))
+        loaders = cast(LoadersMixin, adapter.loaders_class([]))
         loaders.adopt(given.combined, runner, custom)
         return loaders
 
     def follow_swaps(self, loaders: LoadersMixin) -> list[PreparedLoader]:
-        """A collective. Prepares the members that the user has swapped, and returns them."""
+        """Prepares the members that the user has swapped, and returns them. A collective."""
         runner, members = loaders.runner, loaders.members()
         swapped = self.adapter.run.ranks.all_reduce_max([changed for _, changed in members])
         if not any(swapped):
             return []
-        new = {at: Passed(members[at][0])() for at, changed in enumerate(swapped) if changed}
+        new = {at: members[at][0] for at, changed in enumerate(swapped) if changed}
+        new = {at: member() if is_factory(member) else member for at, member in new.items()}
         if loaders.custom:
             whole = cast(SelfIterating, runner.loaders[0].original).combined
             whole.flattened, new = [member for member, _ in members], {0: whole}
@@ -85,6 +86,7 @@ class Builder:
     def _context(self, index: int, key: str) -> Context:
         adapter, run, stage = self.adapter, self.adapter.run, self.stage
         name, options = f"{stage}_dataloader{key}", self.options or run.options
+        overfits = vars(adapter.trainer)["overfit_batches"] > 0 and adapter.trainer.state.fn != "validate"
         return run.context(
             stage,
             name,
@@ -92,7 +94,7 @@ class Builder:
             adapter.placement(),
             self.pad,
             options=options if adapter.trainer.state.fn == "fit" else replace(options, static_datasets=False),
-            overfit=adapter.overfits and stage in ("train", "val"),
+            overfit=overfits and stage in ("train", "val"),
             seeds=run.seeds.settled[stage],
             stats=run.stats.setdefault((stage, index), LoaderStats(name)),
         )
@@ -120,7 +122,7 @@ class Builder:
         return prepared
 
     def _advise(self, loader: Any, context: Context) -> None:
-        """Lightning's own advice, in its words, which users may filter."""
+        """Gives Lightning's own warnings about a loader, in its words, by which users may filter them."""
         lightning, stage = self.adapter.lightning, self.stage
         if isinstance(loader.dataset, IterableDataset):
             if hasattr(loader.dataset, "__len__") and not splitters_of(loader):

@@ -1,4 +1,4 @@
-"""A checkpoint's record, as one rank of a resumed run reads it."""
+"""Reads a checkpoint's record for one rank of a resumed run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ class CheckpointReader:
         self.training = SavedStage(self.rank["loaders"], self.epoch, inside, record["finished"], borrowed, next_epoch)
 
     def seeds(self, fresh: Mapping[Stage, RunSeeds]) -> dict[Stage, RunSeeds]:
-        """A rank without a record keeps its ``fresh`` seed, unless all ranks had one seed."""
+        """Returns the stored seeds. A rank without a record keeps its ``fresh`` one, unless all ranks had the same."""
         found = {}
         for stage in _STAGES:
             if (shared := self.record["seeds"].get(stage)) is not None:
@@ -39,19 +39,19 @@ class CheckpointReader:
         return found
 
     def random(self, when: str = "random") -> RandomState | None:
-        """``when`` may also be "epoch_random" or "build_random"."""
+        """Returns this rank's random state under the key "random", "epoch_random" or "build_random"."""
         stored = dict(self._own or {}).get(when)
         return RandomState.decode(stored, self._device) if isinstance(stored, dict) else None
 
     def restore_generators(self, runners: Mapping[Stage, StageRunner], kept: Mapping[str, Any], at_start: bool) -> None:
-        """Of a stage in ``kept``, whose loaders are new, only those with the ids given there."""
+        """Restores the user's generators. A stage in ``kept`` has new loaders, so only those ids are restored."""
         stored = self.rank["epoch_generators" if at_start and self.phase.inside_epoch else "generators"]
         for stage, runner in runners.items():
             own = {path: each for path, each in runner.generators().items() if id(each) in kept.get(stage, [id(each)])}
             restore_all(own, stored.get(stage, {}))
 
     def old_ranks(self) -> tuple[list[RankRecord], list[int]]:
-        """All ranks' records, with another's for a missing one, and those that this rank takes over."""
+        """Returns all old ranks' records, with another's for a missing one, and the ranks that this one takes over."""
         records = [each or self.rank for each in self.record["ranks"]]
         return records, list(range(self._ranks.rank, len(records), self._ranks.size))
 

@@ -6,6 +6,8 @@ from typing import Any
 from lightning_data.checkpoint import envelope, version_1
 from lightning_data.checkpoint.format import RunRecord
 from lightning_data.trainer.adapter import Adapter, adapter_of
+from lightning_data.trainer.loops.epoch_loop import epoch_loop_of
+from lightning_data.trainer.loops.fit_loop import fit_loop_of
 from lightning_data.trainer.names import CheckpointsBase
 from lightning_data.trainer.restorer import LoadedDataModule, TrainerRestorer
 from lightning_data.trainer.saving import absent_ranks, state_of
@@ -22,22 +24,22 @@ class CheckpointsMixin(CheckpointsBase):
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         adapter = adapter_of(self.trainer)
-        fit, state = adapter.fit_loop, None
+        fit, stopper_states, state = fit_loop_of(adapter), epoch_loop_of(adapter).stopper_states, None
         if not weights_only and fit.restorer is not None:  # nothing has happened since it was loaded
             state = envelope.seal(fit.restorer.record)
-        elif not weights_only and adapter.trainer._launching_fit:
+        elif not weights_only and adapter.launching_fit:
             state = envelope.seal({"next": None})
         elif not weights_only:
             state = fit.final_state or (None if fit.tracker is None else state_of(adapter, fit.tracker))
         checkpoint = super().dump_checkpoint(weights_only)
         if state is not None and "loops" in checkpoint:
             checkpoint["loops"][envelope.KEY] = state
-            if adapter.epoch_loop.stopper_states and fit.tracker is not None and fit.tracker.inside_window():
-                checkpoint["callbacks"].update(adapter.epoch_loop.stopper_states)  # those validations will run again
+            if stopper_states and fit.tracker is not None and fit.tracker.inside_window():
+                checkpoint["callbacks"].update(stopper_states)  # those validations will run again
         return checkpoint
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
-        """The Tuner's way back from its trials, which is no resume."""
+        """Restores the state from before the Tuner's trials, which does not count as a resume."""
         self._for_tuner = True
         try:
             super().restore(*args, **kwargs)
@@ -77,14 +79,15 @@ class CheckpointsMixin(CheckpointsBase):
                 state = version_1.run_record(state, after_validation=validated)
             _warn_of_losses(adapter, state)
             _warn_of_deepspeed(adapter, state)
-            adapter.fit_loop.restorer = TrainerRestorer(adapter, state, datamodule)
+            fit = fit_loop_of(adapter)
+            fit.restorer = TrainerRestorer(fit, state, datamodule)
 
 
 def _warn_of_stock(adapter: Adapter) -> None:
     batches: Any = adapter.epoch_loop.batch_progress
-    epochs: Any = adapter.fit_loop.epoch_progress.current
+    epochs: Any = adapter.trainer.fit_loop.epoch_progress.current
     inside = batches.current.ready and not batches.is_last_batch and epochs.started > epochs.processed
-    if inside and not adapter.fit_loop._combined_loader_states_to_load:  # else the loaders know their position
+    if inside and not adapter.trainer.fit_loop._combined_loader_states_to_load:  # else the loaders know their position
         adapter.lightning.warn(
             f"This checkpoint was saved by stock Lightning after {batches.current.processed} batches of an epoch, and"
             " its position in the data is unknown. The rest of the epoch starts from the loader's first batch, so some"

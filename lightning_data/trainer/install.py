@@ -1,4 +1,4 @@
-"""`install`: reaches the Trainers that other people's code builds.
+"""Defines `install`, which reaches the Trainers that other people's code builds.
 
 It wraps the ``__init__`` of Lightning's Trainer, and changes nothing else of it. A Trainer that passes through there
 gets a class of ours, and keeps that for life.
@@ -14,7 +14,7 @@ from typing import Any
 from lightning_utilities.core import rank_zero
 
 from lightning_data.options import DataOptions
-from lightning_data.trainer.joining import joined_class
+from lightning_data.trainer.inserted_base import with_inserted_base
 
 _OURS = {
     "pytorch_lightning": "lightning_data.trainer.for_pytorch_lightning",
@@ -47,12 +47,12 @@ def install(data: DataOptions | None = None) -> AbstractContextManager[None]:
 
 
 def installed_options() -> DataOptions:
-    """For a Trainer that is given none."""
+    """Returns the options for a Trainer that is given none."""
     return next((each.data for each in reversed(_in_force) if each.data is not None), DataOptions())
 
 
 class _Installation:
-    """One call of `install`. Calls may be undone in any order."""
+    """Stands for one call of `install`. Calls may be undone in any order."""
 
     def __init__(self, data: DataOptions | None) -> None:
         self.data = data
@@ -95,7 +95,7 @@ def _adopting(init: Callable[..., None], package: str) -> Callable[..., None]:
         init(self, *args, **kwargs)
         if _in_force:
             ours = import_module(_OURS[package]).Trainer  # only now, as it refuses a version that we cannot work with
-            self.__class__ = joined_class(type(self), ours)
+            self.__class__ = with_inserted_base(type(self), ours)
             self._attach_connector(installed_options())
 
     return adopting_init

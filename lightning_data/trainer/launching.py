@@ -1,6 +1,7 @@
 """Gets a run into spawned ranks, and its report and predictions back out."""
 
 import copy
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -23,7 +24,7 @@ from lightning_data.workers.processes.shipping import Shipper
 class Outcome(NamedTuple):
     rows: list[dict[str, Any]]  # of the report
     predictions: Any
-    stopped: bool  # by SIGTERM
+    stopped: bool  # the ranks agreed to stop on SIGTERM
 
 
 @dataclass
@@ -32,8 +33,8 @@ class Launch:
     terminated: bool = False  # this process has got a SIGTERM that would have ended it
 
 
-class _Forwarding:
-    """The launching process's handler of SIGTERM: it passes the signal on, and waits for the ranks' checkpoint."""
+class _SigtermForwarder:
+    """Handles SIGTERM in the launching process: it passes the signal on, and waits for the ranks' checkpoint."""
 
     def __init__(self, launcher: Any, launch: Launch) -> None:
         self._launcher, self._previous, self._launch = launcher, signal.getsignal(signal.SIGTERM), launch
@@ -70,8 +71,8 @@ class _Forwarding:
 
 
 def _stop_forwarding() -> None:
-    """At the fork, since XLA runs its ranks in threads, which may not set a handler."""
-    if isinstance(inherited := signal.getsignal(signal.SIGTERM), _Forwarding):
+    """Removes the handler right at a fork, since XLA runs its ranks in threads, which may not set one."""
+    if isinstance(inherited := signal.getsignal(signal.SIGTERM), _SigtermForwarder):
         inherited.remove()
 
 
@@ -79,8 +80,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_forwarding)
 
 
-class _Parcel:
-    """All that a rank needs, in one pickle of ours, so that what the model and the loaders share stays shared."""
+class _RankEntryPoint:
+    """Starts a rank. It travels in one pickle of ours, so that what the model and the loaders share stays shared."""
 
     def __init__(self, start: Callable[..., Any], trainer: Any, function: Any, args: Any, kwargs: Any) -> None:
         self._start, self._contents = start, (trainer, function, args, kwargs)
@@ -95,14 +96,14 @@ class _Parcel:
             return _unpack, (Shipper.dumps((self._start, *self._contents)),)
         except UnpicklableError as error:
             raise UnpicklableError(
-                f"Cannot send {self._culprit()} to the spawned ranks: {error}. Let each rank build it: pass a callable,"
+                f"Cannot send {self._at_fault()} to the spawned ranks: {error}. Let each rank build it: pass a callable,"
                 " as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a loader"
                 " hook."
             ) from error
 
-    def _culprit(self) -> str:
+    def _at_fault(self) -> str:
         _, function, args, _ = self._contents
-        for name, value in zip(function.__code__.co_varnames[1:], args, strict=False):
+        for name, value in zip(inspect.signature(function).parameters, args, strict=False):
             try:
                 Shipper.dumps(value)
             except UnpicklableError:
@@ -110,12 +111,12 @@ class _Parcel:
         return "the Trainer, with its callbacks and loggers,"
 
 
-def _unpack(data: bytes) -> _Parcel:
-    return _Parcel(*pickle.loads(data))
+def _unpack(data: bytes) -> _RankEntryPoint:
+    return _RankEntryPoint(*pickle.loads(data))
 
 
-class _AtHome:
-    """Is the Trainer for the launcher in this process, and nothing once pickled: the parcel has the real one."""
+class _LocalTrainerProxy:
+    """Stands for the Trainer in the launching process, and pickles as nothing: `_RankEntryPoint` carries that."""
 
     def __init__(self, trainer: Any) -> None:
         vars(self)["_trainer"] = trainer
@@ -134,11 +135,11 @@ def _launch(launcher: Any, launch: Launch, function: Any, *args: Any, trainer: A
     del launcher.launch
     sender = copy.copy(launcher)
     # The launcher pickles this method and its arguments with plain pickle.
-    sender._wrapping_function = _Parcel(launcher._wrapping_function, trainer, function, args, kwargs)
+    sender._wrapping_function = _RankEntryPoint(launcher._wrapping_function, trainer, function, args, kwargs)
     sender.procs = []
     try:
-        with _Forwarding(sender, launch).installed():
-            return sender.launch(None, trainer=_AtHome(trainer))
+        with _SigtermForwarder(sender, launch).installed():
+            return sender.launch(None, trainer=_LocalTrainerProxy(trainer))
     finally:
         del sender._wrapping_function
         vars(launcher).update(vars(sender))
@@ -146,7 +147,7 @@ def _launch(launcher: Any, launch: Launch, function: Any, *args: Any, trainer: A
 
 @contextmanager
 def launching(trainer: Any) -> Iterator[Launch]:
-    """Results come back in a file: the launcher's queue is read only after the ranks end, so a large one hangs it."""
+    """Makes the launcher use `_RankEntryPoint`. Results come back in a file, as a large one would hang its queue."""
     launcher = trainer.strategy.launcher
     launch = Launch(Path(tempfile.gettempdir(), f"lightning_data-{secrets.token_hex(16)}"))
     launcher.launch = partial(_launch, launcher, launch)

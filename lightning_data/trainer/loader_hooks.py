@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_data.connector.sources import EarlyBuilds, Passed, is_factory
 from lightning_data.loaders.context import Stage
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.streams.sharding import unsharded
@@ -14,15 +14,26 @@ from lightning_data.objects.parts import is_dataset, is_epoch_listener, is_torch
 from lightning_data.objects.walk import find
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.combined_loader import is_combined
+from lightning_data.trainer.hook_results import HookResults
 
 _HOOKS = ("train_dataloader", "val_dataloader")
 
 
-class Given(NamedTuple):
+class UserLoaders(NamedTuple):
+    """Holds a stage's loaders as the user gave them."""
+
     combined: Any  # a CombinedLoader
     members: list[Any]
-    origin: str  # in words
-    fresh: bool  # made for this run
+    origin: str  # where they came from, for messages
+    fresh: bool  # they were made for this run
+
+
+def loader_hooks_of(adapter: Adapter) -> "LoaderHooks":
+    return vars(adapter.trainer)["_loader_hooks"]
+
+
+def is_factory(value: object) -> bool:
+    return callable(value) and not hasattr(type(value), "__iter__") and not hasattr(type(value), "__getitem__")
 
 
 def _leads_to_datasets(value: object) -> bool:
@@ -30,11 +41,11 @@ def _leads_to_datasets(value: object) -> bool:
 
 
 class LoaderHooks:
-    """For one run. Owns the results that ``configure_optimizers`` has asked for."""
+    """Calls the user's loader hooks and factories during one run."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._early = EarlyBuilds(lambda result: self._combined(result, "train").flattened)
+        self._early = HookResults(lambda result: self._combined(result, "train").flattened)
         self._collecting = False
         # By stage, what the hook's latest call changed in the DataModule's state; None if that had none before.
         self.before_build: dict[str, Any] = {}
@@ -44,7 +55,7 @@ class LoaderHooks:
         return loaders if is_combined(loaders) else self._adapter.lightning.CombinedLoader(loaders, mode)
 
     def watch_datasets(self) -> None:
-        """Those that were passed to ``fit``, and those that the module or DataModule holds by now."""
+        """Watches ``set_epoch`` on the datasets that were passed to ``fit``, or that the module or DataModule holds."""
         adapter = self._adapter
         roots = [adapter.module, adapter.datamodule, *adapter.loader_sources()]
 
@@ -56,7 +67,7 @@ class LoaderHooks:
 
     @contextmanager
     def building_in_configure_optimizers(self, resuming: bool) -> Iterator[None]:
-        """Around the strategy's ``setup``. Nothing is kept where code may yet change what the hooks would return."""
+        """Keeps the loaders that ``configure_optimizers`` builds, unless later code may change the hooks' results."""
         adapter = self._adapter
         self.watch_datasets()
         owner = adapter.module if adapter.datamodule is None else adapter.datamodule
@@ -67,22 +78,21 @@ class LoaderHooks:
                 yield
         finally:
             self._collecting = False
-        if adapter.fit_loop.loaders is not None:
+        if adapter.trainer.fit_loop._combined_loader is not None:
             if adapter.run.ranks.all_reduce_max(["train_dataloader" in self._early.spoiled])[0]:
-                adapter.fit_loop.forget_loaders()
-            self._early.take("train_dataloader")
+                adapter.trainer.fit_loop._combined_loader = None
+            self._early.results.pop("train_dataloader", None)
 
-    def request(self, stage: Stage, source: Any) -> Given:
+    def request(self, stage: Stage, source: Any) -> UserLoaders:
         adapter = self._adapter
         method = adapter.trainer.state.fn.value if adapter.trainer.state.fn else "fit"
         argument = f"{stage}_dataloaders" if method == "fit" else "dataloaders"
         if not source.is_module() or getattr(source.instance, source.name) is None:
-            passed = None if source.is_module() else source.instance
-            origin, fresh = f"passed to `Trainer.{method}({argument}=...)`", is_factory(passed)
-            call: Callable[[], Any] = Passed(passed)
+            loaders: Any = None if source.is_module() else source.instance
+            origin, fresh = f"passed to `Trainer.{method}({argument}=...)`", is_factory(loaders)
         elif source.is_defined():
             origin, fresh = f"returned from `{type(source.instance).__name__}.{source.name}()`", True
-            call = lambda: self._call_hook(stage, source)  # noqa: E731
+            loaders = partial(self._call_hook, stage, source)
         else:
             raise adapter.lightning.Misconfiguration(
                 f"`{source.name}` must be implemented to be used with the Lightning Trainer, and"
@@ -90,9 +100,9 @@ class LoaderHooks:
                 f" `trainer.{method}(model, {argument}=loader)`."
             )
         with adapter.run.seeds.noting():
-            combined = self._combined(self._watched(call) if fresh else call(), stage)
+            combined = self._combined(self._watched(loaders) if fresh else loaders, stage)
             members = [self._watched(member) if is_factory(member) else member for member in combined.flattened]
-        return Given(combined, members, origin, fresh)
+        return UserLoaders(combined, members, origin, fresh)
 
     def _watched(self, build: Callable[[], Any]) -> Any:
         """Runs code of the user's that builds loaders, and notes its calls of ``set_epoch`` on new datasets."""
@@ -120,7 +130,7 @@ class LoaderHooks:
                 )
 
     def _call_hook(self, stage: Stage, source: Any) -> Any:
-        early = self._early.peek(source.name) if self._collecting else self._early.take(source.name)
+        early = self._early.results.get(source.name) if self._collecting else self._early.results.pop(source.name, None)
         if early is not None:
             return early
         datamodule = self._adapter.datamodule

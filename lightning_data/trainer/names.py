@@ -1,14 +1,14 @@
-"""Every private name of Lightning that we rely on, looked up in either of its two packages and checked.
+"""Lists every private name of Lightning that we rely on, looks it up in either of its two packages, and checks it.
 
-Our loop classes override the members listed here, and `adapter` reads and writes the rest. A test fails if this
-package uses a private name that is not listed.
+A test fails if this package uses a private name that is not listed.
 """
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-SUPPORTED = ">=2.4,<2.7"  # those that have been tested
+SUPPORTED = ">=2.4,<2.7"  # the versions that have been tested
 
 if TYPE_CHECKING:  # to a type checker, a mixin is a subclass of the class that it goes over
     from pytorch_lightning import Trainer as TrainerBase
@@ -29,77 +29,16 @@ else:
 class _Need(NamedTuple):
     module: str
     name: str
-    members: str = ""  # of the class
+    members: str  # that the class must have
 
 
+def _need(module: str, name: str, members: str = "") -> Any:
+    """Declares an attribute of `Lightning`, which each instance replaces by the object of that name."""
+    return _Need(module, name, members)
+
+
+# These names exist only on instances, and are listed by the path to those from a Trainer.
 _LOOP = "_combined_loader _data_fetcher _data_source"
-_NEEDS = {
-    # A run must be opened and closed inside each rank.
-    "Trainer": _Need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop _teardown"),
-    "Launcher": _Need("strategies.launchers.multiprocessing", "_MultiProcessingLauncher", "launch _wrapping_function"),
-    # The first point at which ranks exist and no data hook has run.
-    "Connector": _Need("trainer.connectors.data_connector", "_DataConnector", "prepare_data"),
-    # Our state goes into checkpoints, and comes out before the loops read their counters.
-    "Checkpoints": _Need(
-        "trainer.connectors.checkpoint_connector",
-        "_CheckpointConnector",
-        "dump_checkpoint restore restore_loops restore_datamodule _restore_modules_and_callbacks",
-    ),
-    # Signals are noted in their handlers, and acted on between steps. Launched ranks must run `on_exception` too.
-    "Signals": _Need(
-        "trainer.connectors.signal_connector",
-        "_SignalConnector",
-        "register_signal_handlers _sigterm_notifier_fn _slurm_sigusr_handler_fn",
-    ),
-    "interrupt": _Need("trainer.call", "_interrupt"),
-    # The loops decide when loaders are built and iterated, and when an epoch ends.
-    "FitLoop": _Need(
-        "loops.fit_loop", "_FitLoop", "setup_data on_advance_start on_advance_end done _should_reload_train_dl"
-    ),
-    "EpochLoop": _Need(
-        "loops.training_epoch_loop",
-        "_TrainingEpochLoop",
-        "on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx _build_kwargs"
-        " _should_check_val_epoch _is_training_done _should_accumulate _on_before_fetch _on_after_fetch",
-    ),
-    "EvaluationLoop": _Need(
-        "loops.evaluation_loop",
-        "_EvaluationLoop",
-        "setup_data reset on_run_start on_run_end _evaluation_step _store_dataloader_outputs _on_evaluation_end"
-        " _should_reload_val_dl",
-    ),
-    "PredictionLoop": _Need(
-        "loops.prediction_loop",
-        "_PredictionLoop",
-        "setup_data reset return_predictions _predict_step _store_data_for_prediction_writer",
-    ),
-    "select_fetcher": _Need("loops.utilities", "_select_data_fetcher"),
-    "IterFetcher": _Need("loops.fetchers", "_DataLoaderIterDataFetcher"),
-    # Exact metrics need logging muted, and the same keys on every rank.
-    "Results": _Need(
-        "trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics _get_cache"
-    ),
-    # Lightning's own rules, which we keep.
-    "parse_limit": _Need("trainer.connectors.data_connector", "_parse_num_batches"),
-    "check_workers": _Need("trainer.connectors.data_connector", "_worker_check"),
-    "is_shuffled": _Need("trainer.connectors.data_connector", "_is_dataloader_shuffled"),
-    "seed_workers": _Need("trainer.connectors.data_connector", "_auto_add_worker_init_fn"),
-    "call_module": _Need("trainer.call", "_call_lightning_module_hook"),
-    "call_datamodule": _Need("trainer.call", "_call_lightning_datamodule_hook"),
-    # Public, but different objects in the two packages.
-    "CombinedLoader": _Need("utilities.combined_loader", "CombinedLoader", "flattened _state_dicts"),
-    "Misconfiguration": _Need("utilities.exceptions", "MisconfigurationException"),
-    "SIGTERMException": _Need("utilities.exceptions", "SIGTERMException"),
-    "PossibleUserWarning": _Need("utilities.warnings", "PossibleUserWarning"),
-    "warn": _Need("utilities.rank_zero", "rank_zero_warn"),
-    "is_overridden": _Need("utilities.model_helpers", "is_overridden"),
-    "move": _Need("utilities", "move_data_to_device"),
-    "RunningStage": _Need("trainer.states", "RunningStage"),
-    "PredictionWriter": _Need("callbacks", "BasePredictionWriter"),
-    "strategies": _Need("", "strategies"),
-}
-
-# What only instances have, by the path to them from a Trainer.
 ATTRIBUTES = {
     "": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _signal_connector",
     "_checkpoint_connector": "_loaded_checkpoint",
@@ -110,10 +49,10 @@ ATTRIBUTES = {
     " _last_val_dl_reload_epoch",
     "predict_loop": f"{_LOOP} _predictions _return_predictions",
 }
-# Those of a CombinedLoader, a fetcher, a module or a strategy, and those that exist only during a run.
+# These belong to a CombinedLoader, a fetcher, a module or a strategy, or exist only during a run.
 UNCHECKED = "_flattened _iterables _iterator _mode _spec _start_profiler _stop_profiler _current_fx_name _timeout"
 UNCHECKED += " _train_start_time _last_val_time"
-# What came with later versions, by the first that has it.
+# These came with later versions, and are listed by the first that has them.
 SINCE = {
     (2, 6): {
         "": "_val_check_time_interval",
@@ -124,43 +63,80 @@ SINCE = {
 
 
 class Lightning:
-    """One of the two packages. Its attributes are the names above."""
+    """Holds the classes and functions that we use of one of Lightning's two packages."""
 
-    Trainer: Any
-    Launcher: Any
-    Connector: Any
-    Checkpoints: Any
-    Signals: Any
-    FitLoop: Any
-    EpochLoop: Any
-    EvaluationLoop: Any
-    PredictionLoop: Any
-    IterFetcher: Any
-    Results: Any
-    CombinedLoader: Any
-    PredictionWriter: Any
-    RunningStage: Any
-    strategies: Any
-    Misconfiguration: type[Exception]
-    SIGTERMException: type[SystemExit]
-    interrupt: Callable[[object, BaseException], None]
-    PossibleUserWarning: type[Warning]
-    select_fetcher: Callable[[object, object], Any]
-    parse_limit: Callable[[object, float, float], float]
-    check_workers: Callable[[object, object, str], None]
-    is_shuffled: Callable[[object], bool]
-    seed_workers: Callable[[object, int], None]
-    call_module: Callable[[object, str], Any]
-    call_datamodule: Callable[[object, str], Any]
-    is_overridden: Callable[[str, object], bool]
-    move: Callable[[Any, Any], Any]
-    warn: Callable[..., None]
+    # A run must be opened and closed inside each rank.
+    Trainer = _need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop _teardown")
+    Launcher = _need("strategies.launchers.multiprocessing", "_MultiProcessingLauncher", "launch _wrapping_function")
+    # `prepare_data` is the first point at which ranks exist and no data hook has run.
+    Connector = _need("trainer.connectors.data_connector", "_DataConnector", "prepare_data")
+    # Our state goes into checkpoints, and comes out before the loops read their counters.
+    Checkpoints = _need(
+        "trainer.connectors.checkpoint_connector",
+        "_CheckpointConnector",
+        "dump_checkpoint restore restore_loops restore_datamodule _restore_modules_and_callbacks",
+    )
+    # Signals are noted in their handlers, and acted on between steps. Launched ranks must run `on_exception` too.
+    Signals = _need(
+        "trainer.connectors.signal_connector",
+        "_SignalConnector",
+        "register_signal_handlers _sigterm_notifier_fn _slurm_sigusr_handler_fn",
+    )
+    interrupt: Callable[[object, BaseException], None] = _need("trainer.call", "_interrupt")
+    # The loops decide when loaders are built and iterated, and when an epoch ends.
+    FitLoop = _need(
+        "loops.fit_loop", "_FitLoop", "setup_data on_advance_start on_advance_end done _should_reload_train_dl"
+    )
+    EpochLoop = _need(
+        "loops.training_epoch_loop",
+        "_TrainingEpochLoop",
+        "on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx _build_kwargs"
+        " _should_check_val_epoch _is_training_done _should_accumulate _on_before_fetch _on_after_fetch",
+    )
+    EvaluationLoop = _need(
+        "loops.evaluation_loop",
+        "_EvaluationLoop",
+        "setup_data reset on_run_start on_run_end _evaluation_step _store_dataloader_outputs _on_evaluation_end"
+        " _should_reload_val_dl",
+    )
+    PredictionLoop = _need(
+        "loops.prediction_loop",
+        "_PredictionLoop",
+        "setup_data reset return_predictions _predict_step _store_data_for_prediction_writer",
+    )
+    select_fetcher: Callable[[object, object], Any] = _need("loops.utilities", "_select_data_fetcher")
+    IterFetcher = _need("loops.fetchers", "_DataLoaderIterDataFetcher")
+    # Exact metrics need logging muted, and the same keys on every rank.
+    Results = _need(
+        "trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics _get_cache"
+    )
+    # We keep these rules of Lightning's.
+    parse_limit: Callable[[object, float, float], float] = _need(
+        "trainer.connectors.data_connector", "_parse_num_batches"
+    )
+    check_workers: Callable[[object, object, str], None] = _need("trainer.connectors.data_connector", "_worker_check")
+    is_shuffled: Callable[[object], bool] = _need("trainer.connectors.data_connector", "_is_dataloader_shuffled")
+    seed_workers: Callable[[object, int], None] = _need("trainer.connectors.data_connector", "_auto_add_worker_init_fn")
+    call_module: Callable[[object, str], Any] = _need("trainer.call", "_call_lightning_module_hook")
+    call_datamodule: Callable[[object, str], Any] = _need("trainer.call", "_call_lightning_datamodule_hook")
+    # These are public, but are different objects in the two packages.
+    CombinedLoader = _need("utilities.combined_loader", "CombinedLoader", "flattened _state_dicts")
+    Misconfiguration: type[Exception] = _need("utilities.exceptions", "MisconfigurationException")
+    SIGTERMException: type[SystemExit] = _need("utilities.exceptions", "SIGTERMException")
+    PossibleUserWarning: type[Warning] = _need("utilities.warnings", "PossibleUserWarning")
+    warn: Callable[..., None] = _need("utilities.rank_zero", "rank_zero_warn")
+    is_overridden: Callable[[str, object], bool] = _need("utilities.model_helpers", "is_overridden")
+    move: Callable[[Any, Any], Any] = _need("utilities", "move_data_to_device")
+    RunningStage = _need("trainer.states", "RunningStage")
+    PredictionWriter = _need("callbacks", "BasePredictionWriter")
+    strategies = _need("", "strategies")
 
     def __init__(self, package: str) -> None:
         self.package = package
         self.check()
 
     def check(self, trainer: object = None) -> None:
+        """Raises ``ImportError`` with all the names that this version of Lightning, or its ``trainer``, lacks."""
         missing = []
         for alias, (module, name, members) in _NEEDS.items():
             path = f"{self.package}.{module}".rstrip(".")
@@ -188,12 +164,17 @@ class Lightning:
             )
 
     def is_users(self, owner: object, hook: str) -> bool:
-        """Whether the hook is overridden by code that is not Lightning's own."""
-        home = str(getattr(getattr(owner, hook, None), "__module__", "")).partition(".")[0]
-        return self.is_overridden(hook, owner) and home != self.package.partition(".")[0]
+        """Returns whether the owner overrides the hook with code that is not Lightning's own."""
+        if not hasattr(owner, hook) or not self.is_overridden(hook, owner):
+            return False
+        home = str(getattr(getattr(owner, hook), "__module__", "")).partition(".")[0]
+        return home != self.package.partition(".")[0]
 
     def __reduce__(self) -> Any:
         return Lightning, (self.package,)
+
+
+_NEEDS = {alias: need for alias, need in vars(Lightning).items() if isinstance(need, _Need)}
 
 
 def listed_names() -> set[str]:
@@ -202,10 +183,9 @@ def listed_names() -> set[str]:
     return {name for each in words for name in each.split()}
 
 
-def package_of(value: object, name: str) -> str | None:
-    """The package whose class of this name ``value`` is an instance of."""
-    for kind in type(value).__mro__:
-        for package in ("pytorch_lightning", "lightning.pytorch"):
-            if kind.__name__ == name and kind.__module__.startswith(f"{package}."):
-                return package
+def package_of(value: object, module: str, name: str) -> str | None:
+    """Returns the package of Lightning whose class ``module.name`` the value is an instance of. It imports neither."""
+    for package in ("pytorch_lightning", "lightning.pytorch"):
+        if issubclass(type(value), getattr(sys.modules.get(f"{package}.{module}"), name, ())):
+            return package
     return None

@@ -1,4 +1,4 @@
-"""SIGTERM and SLURM's requeue signal. A handler only notes them, and all ranks act at the same point between steps.
+"""Handles SIGTERM and SLURM's requeue signal. A handler only notes them, and all ranks act at one point between steps.
 
 Lightning's handlers communicate and save from wherever the signal finds each rank, which hangs or loses positions.
 """
@@ -7,9 +7,8 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from subprocess import Popen
-from typing import Any
+from typing import Any, cast
 
-from lightning_data.objects.fingerprint import checksums
 from lightning_data.objects.overrides import override_method
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.requests import Requests
@@ -21,35 +20,44 @@ _STOP, _REQUEUE = "stop", "requeue"
 _log = logging.getLogger(__name__)
 
 
+def preemptions_of(adapter: Adapter) -> list["Preemption"]:
+    """Returns the `Preemption` of the outermost run, followed by those of the runs that its hooks have started."""
+    return vars(adapter.trainer)["_preemptions"]
+
+
+def preemption_of(adapter: Adapter) -> "Preemption":
+    return preemptions_of(adapter)[-1]
+
+
 class Preemption:
-    """For one run. Without an ``adapter`` it gets no signals, as in a run that a hook has started inside another."""
+    """Lets one run's ranks agree to stop or requeue. Without an ``adapter``, as in a nested run, it does nothing."""
 
     def __init__(self, adapter: Adapter | None = None) -> None:
         self._adapter, self.requests = adapter, Requests(Ranks())
         self.agreed = False  # all ranks are stopping, with no step under way
-        self._requeues = False  # once the step's hooks and schedulers have run
+        self._requeues = False  # the job is requeued once the step's hooks and schedulers have run
 
     def open(self) -> None:
-        """Once the ranks exist."""
+        """Connects to the other ranks, once they exist."""
         if self._adapter is not None:
             run = self._adapter.run
             self.requests = Requests(run.ranks, run.ranks.exchange)
             run.watchers.append(self.requests.answer_others)
 
     def look(self, by_all: bool = True) -> None:
-        """After this, ``trainer.received_sigterm`` is the same on all ranks."""
+        """Notes the requests that are due here, after which ``trainer.received_sigterm`` is the same on all ranks."""
         if due := self.requests.passing(by_all):
             self._note(due)
 
     def meet(self) -> None:
-        """A collective."""
+        """Notes every rank's pending requests, and requeues if one asks for that. A collective."""
         self._note(self.requests.meet())
         self.requeue_if_agreed()
 
     def requeue_if_agreed(self) -> None:
         if self._requeues and self._adapter is not None:
             self._requeues = False
-            self._adapter.signals.requeue()
+            cast(SignalsMixin, self._adapter.trainer._signal_connector).requeue()
 
     def stop_if_agreed(self) -> None:
         if self.agreed and self._adapter is not None:
@@ -63,14 +71,14 @@ class Preemption:
     def _note(self, due: frozenset[str]) -> None:
         self._requeues |= _REQUEUE in due
         if self._adapter is not None and _STOP in due:
-            self.agreed = self._adapter.signals.received_sigterm = True
+            self.agreed = self._adapter.trainer._signal_connector.received_sigterm = True
 
     def __reduce__(self) -> Any:
         return Preemption, ()
 
 
 class SignalsMixin(SignalsBase):
-    """Lightning still installs the handlers, and chains the user's own to them."""
+    """Replaces Lightning's handlers. Lightning still installs them, and chains the user's own to them."""
 
     _requeue_signal: Any = None
     _passed_on = False
@@ -78,7 +86,7 @@ class SignalsMixin(SignalsBase):
     def register_signal_handlers(self) -> None:
         super().register_signal_handlers()
         adapter, self._passed_on = adapter_of(self.trainer), False
-        if adapter.running and len(adapter.trainer._preemptions) == 1:
+        if adapter.running and len(preemptions_of(adapter)) == 1:
             started = [each for each in getattr(self.trainer.strategy.launcher, "procs", ()) if isinstance(each, Popen)]
             adapter.run.scope.enter_context(ending_on_second_sigterm(self.trainer.global_rank, started))
 
@@ -89,7 +97,7 @@ class SignalsMixin(SignalsBase):
             launcher.kill(signum)  # under `ddp`, to the ranks that this one has started, for the user's handlers
         if adapter.running and self.trainer.state.fn != "predict":
             _log.info("Rank %d got SIGTERM, and stops with the others after this step.", self.trainer.global_rank)
-            adapter.trainer._preemptions[0].requests.ask(_STOP)
+            preemptions_of(adapter)[0].requests.ask(_STOP)
         else:  # as on stock Lightning, a prediction goes on
             self.received_sigterm = True
 
@@ -97,27 +105,17 @@ class SignalsMixin(SignalsBase):
         adapter = adapter_of(self.trainer)
         if adapter.running:
             self._requeue_signal = signum
-            adapter.trainer._preemptions[0].requests.ask(_REQUEUE)
+            preemptions_of(adapter)[0].requests.ask(_REQUEUE)
         else:
             super()._slurm_sigusr_handler_fn(signum, frame)
 
     def requeue(self) -> None:
-        """Saves, and calls ``scontrol``."""
+        """Runs Lightning's handler, which saves a checkpoint and calls ``scontrol``."""
         super()._slurm_sigusr_handler_fn(self._requeue_signal, None)  # type: ignore[arg-type]
 
 
-def changes_weights(adapter: Adapter, hooks: Callable[[], None]) -> bool:
-    """A collective. Runs the hooks, and tells whether they swap weights in, such as an average for validation."""
-    if adapter.device.type == "xla":  # a look would cut its graph
-        hooks()
-        return True
-    before = checksums(adapter.module)
-    hooks()
-    return bool(adapter.run.ranks.all_reduce_max([before != checksums(adapter.module)])[0])
-
-
 def keeping_earlier_checkpoints(trainer: Any) -> AbstractContextManager[None]:
-    """For a resume. ``on_exception`` would put untrained weights in the place of its checkpoint."""
+    """Keeps ``on_exception`` from putting untrained weights in the place of the checkpoint that a call resumes from."""
 
     def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if trainer.interrupted and not trainer._has_looped:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,12 @@ from lightning_data.objects.parts import is_dataset, is_generator, is_sampler, i
 from lightning_data.objects.walk import find
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.checkpoint_reader import CheckpointReader
+from lightning_data.trainer.combined_loader import is_combined
+from lightning_data.trainer.loops.results import training_results_of
 from lightning_data.workers.stream_states import SavedState
+
+if TYPE_CHECKING:
+    from lightning_data.trainer.loops.fit_loop import FitLoopMixin
 
 
 class LoadedDataModule(NamedTuple):
@@ -33,8 +38,9 @@ class LoadedDataModule(NamedTuple):
 
 
 class TrainerRestorer:
-    def __init__(self, adapter: Adapter, record: RunRecord, datamodule: LoadedDataModule | None) -> None:
-        self._adapter, self.record, self._datamodule = adapter, record, datamodule
+    def __init__(self, fit: "FitLoopMixin", record: RunRecord, datamodule: LoadedDataModule | None) -> None:
+        adapter = self._adapter = fit.adapter
+        self._fit, self.record, self._datamodule = fit, record, datamodule
         run, loop = adapter.run, adapter.epoch_loop
         reader = self._reader = CheckpointReader(record, run.ranks, adapter.device, run.options.resume_from_next_epoch)
         self.phase, self.finished, self._epoch = reader.phase, reader.training.ends_epoch, reader.epoch
@@ -47,7 +53,7 @@ class TrainerRestorer:
         stages: tuple[Stage, ...] = ("train", "val")
         run.seeds.settled.update(reader.seeds({stage: run.seeds.of(stage, run.ranks) for stage in stages}))
         adapter.set_counters(reader.epoch, record["total_batches"], record["logged_steps"])
-        adapter.take_stock_states()
+        fit._combined_loader_states_to_load = []
         # Lightning resets these at an epoch's start.
         self._counters = [
             loop.scheduler_progress,
@@ -57,7 +63,7 @@ class TrainerRestorer:
         self._counts = copy.deepcopy([each.state_dict() for each in self._counters])
 
     def _built_in(self, stage: Stage) -> int | None:
-        """The epoch whose loaders are still in use, if a reload is not due."""
+        """Returns the epoch in which the stage's loaders were built, or None if a reload is due."""
         built, every = self.record["built_in_epoch"][stage], self._adapter.reloads_every
         if not every:
             return self._epoch
@@ -65,7 +71,7 @@ class TrainerRestorer:
         return built if built >= 0 and (self._epoch - built < every or inside) else None
 
     def build_as_before(self, stage: Stage, build: Callable[[], None]) -> int | None:
-        """Returns the epoch that the build counts for, unless it is a reload."""
+        """Builds a stage's loaders as the saved run did. Returns the epoch of that build, or None for a reload."""
         adapter, epoch = self._adapter, self._built_in(stage)
         if epoch is None:
             self._kept[stage] = _parts_in_sources(adapter)
@@ -89,8 +95,9 @@ class TrainerRestorer:
         return bool(self._adapter.run.ranks.all_reduce_max([moved])[0])
 
     def before_run(self) -> None:
-        adapter, fit, stored = self._adapter, self._adapter.fit_loop, self._reader.rank
-        adapter.bypass_restart()
+        adapter, fit, stored = self._adapter, self._fit, self._reader.rank
+        for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):  # the `restarting` setter may refuse False
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
         values = {name: torch.tensor(value, device=adapter.device) for name, value in stored["metrics"].items()}
         adapter.monitored_values.update(values)
         if self.phase is ResumePhase.EPOCH_END and not fit.done:
@@ -100,7 +107,7 @@ class TrainerRestorer:
                     adapter.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         self._build()
         if self._built_in("val") is not None and (adapter.reloads_every or stored["generators"].get("val")):
-            adapter.val_loop.setup_data()  # now, while it can be built as it was
+            fit.epoch_loop.val_loop.setup_data()  # now, while it can be built as it was
         if fit.loaders is not None:
             user_loads = bool(adapter.users_owners("on_load_checkpoint", "load_state_dict", datamodule=True))
             with adapter.run.ranks.together("resuming the training data"):
@@ -110,7 +117,7 @@ class TrainerRestorer:
                 runner.catch_up()
 
     def _build(self) -> None:
-        adapter, fit, built = self._adapter, self._adapter.fit_loop, self._built_in("train")
+        adapter, fit, built = self._adapter, self._fit, self._built_in("train")
         assert fit.tracker is not None
         random = self._reader.random("build_random") if built is not None else self._random
         if fit.loaders is not None:  # built early, for an estimate
@@ -130,7 +137,7 @@ class TrainerRestorer:
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
-        """Around ``set_epoch`` and ``on_train_epoch_start``. Inside an epoch they run again, for the data's sake."""
+        """Lets ``set_epoch`` and ``on_train_epoch_start`` run again for the data, and keeps what was checkpointed."""
         adapter, trainer, inside = self._adapter, self._adapter.trainer, self._reader.phase.inside_epoch
         self._reader.restore_generators(adapter.run.runners, self._kept, at_start=True)
         if (random := self._reader.random("epoch_random") if inside else self._random) is not None:
@@ -148,8 +155,8 @@ class TrainerRestorer:
             yield
 
     def positions(self, runner: StageRunner) -> list[Position]:
-        """A collective. Also sets the loop's counts of batches to match."""
-        adapter, reader, fit = self._adapter, self._reader, self._adapter.fit_loop
+        """Returns the loaders' stored positions, and sets the loop's counts of batches to match. A collective."""
+        adapter, reader, fit = self._adapter, self._reader, self._fit
         with adapter.run.ranks.together("resuming the training data"):
             positions = runner.start_positions()
         batch, total, spans = self.record["batch"], self.record["total_batches"], reader.reshaping(runner)
@@ -162,14 +169,12 @@ class TrainerRestorer:
             for counter, counts in zip(self._counters, self._counts, strict=True):
                 counter.load_state_dict(counts)
         adapter.set_batch(batch, total, self.finished)
-        if (
-            any(position.restored_by_user for position in positions) and not self.finished
-        ):  # its length may be that of the rest
-            fit.length.make_room(batch + 1)
+        if not self.finished and any(position.restored_by_user for position in positions):
+            fit.length.make_room(batch + 1)  # the loader's length may be that of the rest
         return positions
 
     def after_opening(self) -> None:
-        adapter, reader, tracker = self._adapter, self._reader, self._adapter.fit_loop.tracker
+        adapter, reader, tracker = self._adapter, self._reader, self._fit.tracker
         assert tracker is not None
         if not reader.phase.inside_epoch:
             return
@@ -178,7 +183,7 @@ class TrainerRestorer:
         else:
             records, mine = reader.old_ranks()
             sums = [each for rank in mine for each in records[rank]["sums"]]
-            adapter.training_results.restore_sums(sums, reshaped=len(records) != adapter.run.ranks.size)
+            training_results_of(adapter).restore_sums(sums, reshaped=len(records) != adapter.run.ranks.size)
             lost = tracker.metrics.restore([each["metric_states"] for each in records], mine)
             self._lost_metrics = sorted({name for each in adapter.run.ranks.gather(lost) for name in each})
             restore_buffers(adapter.module, self.record["buffers"])
@@ -193,13 +198,13 @@ class TrainerRestorer:
             self._random.restore(adapter.device)
 
     def after_empty_epoch(self) -> None:
-        """A collective. No batch of the epoch has run in this process, so code for its end may find nothing."""
+        """Skips the end of an epoch that ran no batch here, if its hooks would miss their inputs. A collective."""
         adapter, reader = self._adapter, self._reader
         outputs = empty_attributes(adapter.epoch_end_owners()).intersection(reader.rank["outputs"])
         missing = sorted({name for each in adapter.run.ranks.gather(outputs) for name in each}) + self._lost_metrics
         if missing or reader.training.skips_rest:
-            adapter.training_results.restore_sums((), reshaped=False)
-            adapter.fit_loop.skip_next_epoch_end()
+            training_results_of(adapter).restore_sums((), reshaped=False)
+            self._fit.skips_epoch_end = True
         if missing and not reader.training.skips_rest:
             adapter.lightning.warn(
                 f"All batches of epoch {self._epoch} ran before the checkpoint, which does not hold what they left in"
@@ -212,7 +217,10 @@ class TrainerRestorer:
 
 
 def _parts_in_sources(adapter: Adapter) -> set[int]:
-    """The ids of the loaders, samplers, streams and generators that exist before a loader hook is called."""
+    """Returns the ids of the loaders, samplers, datasets and generators that exist before a loader hook is called.
+
+    They are those that the hook can reach: through its owner, its closure, or the global variables of its module.
+    """
     sources = adapter.loader_sources()
     hooks = [getattr(source, name, source) for source in sources for name in ("train_dataloader", "val_dataloader")]
     known = [each for hook in hooks for each in getattr(hook, "__globals__", {}).values()]
@@ -222,15 +230,16 @@ def _parts_in_sources(adapter: Adapter) -> set[int]:
 
     def enter(value: object) -> bool:
         kind: type = type(value)
-        return any(value is source for source in sources) or may_hold_data(kind) or hasattr(kind, "flattened")
+        return any(value is source for source in sources) or may_hold_data(kind) or is_combined(value)
 
     roots = [*sources, *hooks, *filter(is_part, known)]
     return {id(part) for root in roots for part in find(root, is_part, enter).values()}
 
 
 def stock_positions(adapter: Adapter, runner: StageRunner, starts: list[Position]) -> list[Position]:
-    """For a checkpoint of stock Lightning's, which holds rank 0's state of each loader that has one."""
-    states, done = adapter.take_stock_states(), adapter.epoch_loop.batch_progress.current.ready
+    """Returns the positions for a checkpoint of stock Lightning, which holds rank 0's state of each stateful loader."""
+    fit, done = adapter.trainer.fit_loop, adapter.epoch_loop.batch_progress.current.ready
+    states, fit._combined_loader_states_to_load = fit._combined_loader_states_to_load, []
     keepers = [at for at, loader in enumerate(runner.loaders) if loader.keeps_own_state]
     if states and len(states) != len(keepers):
         adapter.lightning.warn(

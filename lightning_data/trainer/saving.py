@@ -1,7 +1,5 @@
 """Makes the record of a run. Saving uses no collective, so it adds no way to hang."""
 
-import inspect
-import signal
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,34 +12,40 @@ from lightning_data.checkpoint.tracker import ResumePoint, Tracker
 from lightning_data.loaders.context import Stage
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.adapter import Adapter
+from lightning_data.trainer.loader_hooks import loader_hooks_of
 
 _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
 _STAGES: tuple[Stage, ...] = ("train", "val")
 
 
 def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[str, Any]:
-    """With ``gather`` it is a collective, and every rank gets the whole."""
+    """Returns our part of a checkpoint. With ``gather`` it is a collective, and every rank gets the whole."""
     trainer, run, point = adapter.trainer, adapter.run, tracker.now()
     seeds = {str(stage): run.seeds.settled.get(stage) or run.seeds.latest() for stage in _STAGES}
     own, counters = _rank_record(adapter, tracker, point, seeds), point.counters
-    cause = "exception" if trainer.interrupted else "signal" if _in_signal_handler() else None
+    cause = "exception" if trainer.interrupted else None
+    if not (cause or gather) and adapter.running and point.phase.inside_epoch and _interrupts_step(adapter):
+        cause = "signal"
     records: Sequence[RankRecord | None]
     if gather:
         records = run.ranks.gather(own)
     elif adapter.running:
         # Ranks may differ on whether a validation by the clock is due, and must still find each other's records.
         by_clock = adapter.validates_by_time and point.phase is ResumePhase.VALIDATION
-        key = f"state/{(ResumePhase.STEP_END if by_clock else point.phase).value}/{counters.epoch}/{counters.total_batches}"
-        records = run.ranks.collect(key, own, 0.0 if cause else _PATIENCE)
+        phase = ResumePhase.STEP_END if by_clock else point.phase
+        key = f"state/{phase.value}/{counters.epoch}/{counters.total_batches}"
+        records = run.ranks.collect(key, own, 0.0 if trainer.interrupted else _PATIENCE)
     else:
         records = [own if rank == trainer.global_rank else None for rank in range(trainer.world_size)]
-    if None in records and not cause and adapter.running and run.ranks.rank == 0:
+    if None in records and not trainer.interrupted and adapter.running and run.ranks.rank == 0:
         warnings.warn(
             f"Ranks {absent_ranks(records)} did not save this checkpoint with rank 0, so it lacks their random states."
             " Call `trainer.save_checkpoint` on every rank.",
             stacklevel=1,
         )
-    reloaded = adapter.reloaded_in().items()
+    fit = trainer.fit_loop
+    reloaded = ("train", fit._last_train_dl_reload_epoch), ("val", fit.epoch_loop.val_loop._last_val_dl_reload_epoch)
+    before_build = loader_hooks_of(adapter).before_build
     record = RunRecord(
         next=point.phase.value,
         epoch=counters.epoch,
@@ -51,14 +55,14 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         logged_steps=counters.logged_steps,
         accumulation=int(trainer.accumulate_grad_batches),
         built_in_epoch={stage: int(max(epoch, -1)) if adapter.reloads_every else -1 for stage, epoch in reloaded},
-        before_build={stage: {"own_state": changes} for stage, changes in trainer._loader_hooks.before_build.items()},
+        before_build={stage: {"own_state": changes} for stage, changes in before_build.items()},
         interrupted_by=cause,
         seeds={stage: each.shared for stage, each in seeds.items()},
         seeds_version=seeds["train"].version,
         buffers=tracker.buffers.changed(point.buffers) if point.rewinds else {},
         ranks=list(records),
     )
-    if unapplied := adapter.unapplied_batches(counters.total_batches):
+    if unapplied := _unapplied_batches(adapter, counters.total_batches):
         record["unapplied_batches"] = unapplied
     return envelope.seal(record)
 
@@ -66,7 +70,9 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
 def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: dict[str, RunSeeds]) -> RankRecord:
     runner, device, epoch = adapter.run.runners.get("train"), adapter.device, point.counters.epoch
     start = tracker.epoch_start if point.phase.inside_epoch else None
-    between = point.finished or not point.phase.inside_epoch
+    next_epoch = None if point.phase.inside_epoch else epoch
+    if point.finished:
+        next_epoch = epoch + 1
     values = adapter.monitored_values.items()
     return RankRecord(
         seeds={stage: each.own for stage, each in seeds.items()},
@@ -79,7 +85,7 @@ def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: 
         sums=[each.encode() for each in point.sums],
         metric_states={name: each.encode() for name, each in point.metrics.items()},
         outputs=tracker.filled_outputs() if start else [],
-        loaders=runner.records(point.positions, epoch + point.finished if between else None) if runner else [],
+        loaders=runner.records(point.positions, next_epoch) if runner else [],
     )
 
 
@@ -87,11 +93,19 @@ def absent_ranks(records: Sequence[object]) -> list[int]:
     return [rank for rank, record in enumerate(records) if record is None]
 
 
-def _in_signal_handler() -> bool:
-    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
-    functions = (getattr(handler, "func", handler) for handler in handlers)
-    codes = {getattr(f, "__code__", None) or getattr(type(f).__call__, "__code__", None) for f in functions}
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code not in codes:
-        frame = frame.f_back
-    return frame is not None
+def _interrupts_step(adapter: Adapter) -> bool:
+    """Returns whether a training step is between two hooks or updating the weights, where only a signal can save."""
+    batches = adapter.epoch_loop.batch_progress.current
+    if adapter.running_hook == "training_step":
+        manual_steps = adapter.epoch_loop.manual_optimization.optim_step_progress.total
+        return manual_steps.ready > manual_steps.completed
+    return batches.ready > batches.completed and adapter.running_hook in (None, "optimizer_step")
+
+
+def _unapplied_batches(adapter: Adapter, total_batches: int) -> int:
+    """Counts the batches whose gradients DeepSpeed held at that point. Its windows run on over epochs."""
+    strategy = adapter.trainer.strategy
+    if not isinstance(strategy, adapter.lightning.strategies.DeepSpeedStrategy):
+        return 0
+    since = adapter.counters().total_batches - total_batches
+    return (getattr(strategy.model, "micro_steps", since) - since) % adapter.trainer.accumulate_grad_batches

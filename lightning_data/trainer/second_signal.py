@@ -26,7 +26,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def ending_on_second_sigterm(rank: int, started: Sequence[Popen[bytes]]) -> Iterator[None]:
-    """The ranks that this one has ``started`` end with it."""
+    """Ends this rank, and the ranks that it has ``started``, if a second SIGTERM comes within the block."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,15 +1,13 @@
-"""What our Trainer adds to Lightning's."""
+"""Defines what our Trainer adds to Lightning's."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
-from lightning_data.connector.run import Run
-from lightning_data.connector.seed_source import SeedSource
 from lightning_data.objects.overrides import override_method
 from lightning_data.options import TRAINER, DataOptions
 from lightning_data.randomness.run_seeds import CallState, move_on
@@ -18,22 +16,26 @@ from lightning_data.report.table import Report
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.arguments import NOT_GIVEN, check_arguments
 from lightning_data.trainer.connector import TrainerConnector
+from lightning_data.trainer.inserted_base import with_inserted_base
 from lightning_data.trainer.install import installed_options
-from lightning_data.trainer.joining import joined_class
 from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results, terminate_launcher
 from lightning_data.trainer.loader_hooks import LoaderHooks
+from lightning_data.trainer.loops.fit_loop import fit_loop_of
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
+from lightning_data.trainer.loops.uneven_gather import padding_after_evaluation
 from lightning_data.trainer.names import Lightning, TrainerBase
-from lightning_data.trainer.preemption import Preemption, keeping_earlier_checkpoints
+from lightning_data.trainer.preemption import Preemption, keeping_earlier_checkpoints, preemption_of
+from lightning_data.trainer.run import Run
 from lightning_data.trainer.saving import state_of
+from lightning_data.trainer.seed_source import SeedSource
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MEETING = 10.0  # seconds that a rank waits for the others to ask for an estimate too
+_MEETING = 10.0  # the seconds that a rank waits for the others to ask for an estimate too
 
 
 def entry(stock: F) -> F:
-    """``fit`` and its like, with Lightning's signature."""
+    """Wraps ``fit``, ``validate``, ``test`` or ``predict``, and keeps Lightning's signature."""
 
     @wraps(stock)
     def method(self: "TrainerMixin", *args: Any, **kwargs: Any) -> Any:
@@ -42,42 +44,36 @@ def entry(stock: F) -> F:
     return cast(F, method)
 
 
-class _Scope(ExitStack):
-    def __reduce__(self) -> Any:
-        return _Scope, ()
-
-
 class TrainerMixin(TrainerBase):
-    """Its names are long, since it shares them with subclasses that were written for Lightning's Trainer."""
+    """Extends either package's Trainer. Its names are long, to keep clear of those in other people's subclasses."""
 
     _lightning_names: ClassVar[Lightning]
-    _part_classes: ClassVar[tuple[type, ...]]  # our subclass of each of Lightning's parts
-    _loaders_class: ClassVar[type]
+    _lightning_subclasses: ClassVar[dict[type, type]]  # ours, by the class of Lightning's that each extends
     _call_state: CallState | None = None
     _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
-    _launching_fit = False  # this process has started ranks for `fit`, and is not one of them
     _outcome_path: Path | None = None
     _report_rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
 
     def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
-        self._lightning_names.check(self)
-        data = installed_options() if data is None or data is NOT_GIVEN else data
-        options = TRAINER.read_options(data)
-        self._data_adapter = Adapter(self, self._lightning_names)
-        self._loader_hooks, self._setting_up = LoaderHooks(self._data_adapter), _Scope()
-        self._preemptions = [Preemption()]  # of the run, and of those that its hooks have started
-        self.data_connector = TrainerConnector(options, self._data_adapter)
+        lightning = self._lightning_names
+        lightning.check(self)
+        options = TRAINER.read_options(installed_options() if data is None or data is NOT_GIVEN else data)
+        adapter = Adapter(self, lightning, options, self._lightning_subclasses[lightning.CombinedLoader])
+        self._data_adapter, self._loader_hooks, self._preemptions = adapter, LoaderHooks(adapter), [Preemption()]
+        self.data_connector = TrainerConnector(adapter)
         self._adopt_parts()
 
     def _adopt_parts(self) -> None:
-        """Again before each run, since users may have put in loops of their own."""
-        for part in self._data_adapter.parts():
-            for ours in self._part_classes:
-                if isinstance(part, ours.__bases__[-1]):
-                    part.__class__ = joined_class(type(part), ours)
+        """Gives the loops and connectors our classes. Each run repeats it, as users may put in loops of their own."""
+        logging = self.fit_loop.epoch_loop, self.fit_loop.epoch_loop.val_loop, self.validate_loop, self.test_loop
+        connectors = self._data_connector, self._checkpoint_connector, self._signal_connector
+        for part in (*connectors, self.fit_loop, self.predict_loop, *logging, *(loop._results for loop in logging)):
+            for stock, ours in self._lightning_subclasses.items():
+                if isinstance(part, stock):
+                    part.__class__ = with_inserted_base(type(part), ours)
 
     def data_report(self) -> Report:
-        """What happened to the data: one dict for each stage and loader, in a list that prints as a table.
+        """Returns what happened to the data: one dict for each stage and loader, in a list that prints as a table.
 
         After a run it covers all ranks. During one it covers this rank, and communicates nothing.
         """
@@ -117,7 +113,9 @@ class TrainerMixin(TrainerBase):
 
     def _launch_call(self, name: str, call: Callable[[], Any]) -> Any:
         with launching(self) as launch:
-            self._outcome_path, self._launching_fit = launch.path, self._launching_fit or name == "fit"
+            self._outcome_path = launch.path
+            if name == "fit":
+                self._data_adapter.launching_fit = True
             try:
                 results = call()
             finally:
@@ -125,7 +123,7 @@ class TrainerMixin(TrainerBase):
             if not launch.path.exists():  # the Tuner ended the run
                 return results
             outcome = read_results(launch.path)
-        self._launching_fit, self._has_looped = False, True
+        self._data_adapter.launching_fit, self._has_looped = False, True
         self.data_connector._record(outcome.rows)
         # Not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint.
         if outcome.stopped or launch.terminated:
@@ -140,7 +138,7 @@ class TrainerMixin(TrainerBase):
         try:
             results = self._run_here(*args, **kwargs)
         except self._lightning_names.SIGTERMException as signalled:
-            if not (stopped := self._data_adapter.preemption.agreed):
+            if not (stopped := preemption_of(self._data_adapter).agreed):
                 raise
             self._lightning_names.interrupt(self, signalled)  # Lightning does this only in the launching process
             self._teardown()
@@ -155,25 +153,21 @@ class TrainerMixin(TrainerBase):
 
     def _run_here(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._adopt_parts()
-        connector, fit, outer, nested = (
-            self.data_connector,
-            self._data_adapter.fit_loop,
-            self._loader_hooks,
-            self._data_adapter.running,
-        )
+        adapter, connector = self._data_adapter, self.data_connector
+        fit, outer, nested = fit_loop_of(adapter), self._loader_hooks, adapter.running
         run = Run(connector.options, SeedSource(self._call_state or CallState()))
-        self._launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(self._data_adapter)
-        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(self._data_adapter)]
+        adapter.launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(adapter)
+        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(adapter)]
 
         def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with self._loader_hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
                 strategy_setup(*args, **kwargs)
 
         try:
-            with connector._during(run), self._setting_up:
+            with connector._during(run), adapter.setup_scope:
                 if self.state.fn == "fit":
                     fit.begin_fit()
-                    self._setting_up.enter_context(override_method(self.strategy, "setup", setup))
+                    adapter.setup_scope.enter_context(override_method(self.strategy, "setup", setup))
                 elif not nested and fit.final_state is None:
                     fit.tracker = None
                 return super()._run(model, ckpt_path, *args, **kwargs)
@@ -182,24 +176,24 @@ class TrainerMixin(TrainerBase):
                 self._loader_hooks, self._preemptions = outer, self._preemptions[:-1]
 
     def _run_stage(self) -> Any:
-        self._setting_up.close()
         self._has_looped, adapter = True, self._data_adapter
+        adapter.setup_scope.close()
         try:
             results = super()._run_stage()
         except self._lightning_names.SIGTERMException:
-            if adapter.preemption.agreed:
-                adapter.preemption.requeue_if_agreed()
-                self._sum_up()
+            if preemption_of(adapter).agreed:
+                preemption_of(adapter).requeue_if_agreed()
+                self._gather_state_and_report()
             raise
-        adapter.preemption.meet()
-        self._sum_up()
+        preemption_of(adapter).meet()
+        self._gather_state_and_report()
         if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
-            adapter.run.scope.enter_context(adapter.evaluation_loop.gathering_unevenly())
+            adapter.run.scope.enter_context(padding_after_evaluation(adapter))
         return results
 
-    def _sum_up(self) -> None:
-        """A collective. Every rank gets all ranks' states, for checkpoints after the run, and the whole report."""
-        adapter, fit = self._data_adapter, self._data_adapter.fit_loop
+    def _gather_state_and_report(self) -> None:
+        """Gives every rank the whole report, and all ranks' states for later checkpoints. A collective."""
+        adapter, fit = self._data_adapter, fit_loop_of(self._data_adapter)
         if self.state.fn == "fit" and fit.restorer is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)
         rows = self.data_connector._report_run(adapter.run.ranks)
@@ -207,19 +201,20 @@ class TrainerMixin(TrainerBase):
 
     @property
     def estimated_stepping_batches(self) -> int | float:
-        """As Lightning's. It may also be read on one rank alone, which then assumes that all hold the same data."""
-        connector, fit, run = self.data_connector, self._data_adapter.fit_loop, self._data_adapter.run
+        """Returns Lightning's estimate. One rank may read it alone, and then assumes that all hold the same data."""
+        adapter = self._data_adapter
+        fit, run = fit_loop_of(adapter), adapter.run
         alone = fit.loaders is None and self.max_epochs != -1 and not run.ranks.all_came("estimate", _MEETING)
         try:
             if alone:
-                connector._run = replace(run, ranks=Ranks(), runners={}, stats={}, seeds=SeedSource(CallState()))
+                adapter.run = replace(run, ranks=Ranks(), runners={}, stats={}, seeds=SeedSource(CallState()))
                 fit.setup_data(process=lambda loader: loader)
             steps = super().estimated_stepping_batches
             fit.note_estimate(steps)
             return steps
         finally:
             if alone:
-                for runner in connector._run.runners.values():
+                for runner in adapter.run.runners.values():
                     runner.release()
-                connector._run = run
+                adapter.run = run
                 fit.forget_loaders()

@@ -8,7 +8,7 @@ import torch
 
 from lightning_data.objects.overrides import override_method
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.trainer.loops.evaluating import takes_iterator
+from lightning_data.trainer.fetcher_source import takes_iterator
 from lightning_data.workers.transport.cuda import CudaFeed, has_feed
 
 _TRANSFER = "transfer_batch_to_device"
@@ -26,11 +26,10 @@ def open_feed(adapter: Adapter) -> CudaFeed | None:
 
 
 def _looks_at_host_batches(adapter: Adapter) -> bool:
-    """Whether code of the user's gets batches before they are moved."""
+    """Returns whether code of the user's gets batches before they are moved."""
     steps = adapter.module.training_step, adapter.module.validation_step
-    return _has_hook(adapter, _TRANSFER, "on_before_batch_transfer") or any(
-        map(takes_iterator, filter(callable, steps))
-    )
+    fetches = any(takes_iterator(step) for step in steps if callable(step))
+    return fetches or _has_hook(adapter, _TRANSFER, "on_before_batch_transfer")
 
 
 def _has_hook(adapter: Adapter, *hooks: str) -> bool:

@@ -165,7 +165,10 @@ def test_damaged_or_newer_state_is_refused_and_left_untouched(damage, told):
 @pytest.mark.parametrize("cause", ["an exception", "a signal"])
 def test_a_checkpoint_on_an_interruption_keeps_the_position_and_says_what_it_lost(cause):
     class Interrupted(Recorder):
-        def on_before_backward(self, loss):
+        def on_train_start(self):
+            self.trainer.optimizers[0].register_step_post_hook(self.interrupt)
+
+        def interrupt(self, *_):
             if self.global_step == 3:
                 if cause == "an exception":
                     raise KeyError

@@ -1,1 +1,1 @@
-"""Our subclasses of Lightning's loops, and what keeps their logs and metrics exact."""
+"""Holds our subclasses of Lightning's loops, and what keeps their logs and metrics exact."""

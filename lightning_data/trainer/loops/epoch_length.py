@@ -1,4 +1,4 @@
-"""How long a training epoch is, and when it validates."""
+"""Measures how long a training epoch is, and schedules its validations."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from lightning_data.trainer.adapter import Adapter
 
 
 class EpochLength:
-    """For one build of the loaders. As on stock Lightning, ``limit_train_batches`` counts as of then."""
+    """Keeps the length for one build of the loaders. As on stock, ``limit_train_batches`` counts as of that build."""
 
     def __init__(self, adapter: Adapter, runner: StageRunner) -> None:
         self._adapter, self._runner = adapter, runner
@@ -24,10 +24,10 @@ class EpochLength:
         """The most steps that the epoch may have, however long its data turns out to be."""
         if isinstance(self._limit, int):
             return self._limit
-        return math.inf if self._limit == 1.0 else self.limited or self._adapter.fit_loop.max_batches
+        return math.inf if self._limit == 1.0 else self.limited or self._adapter.trainer.fit_loop.max_batches
 
     def measure(self, first: bool = False) -> None:
-        """A collective. Reads the loaders' lengths, and tells the Trainer if the epoch's has changed."""
+        """Reads the loaders' lengths, and tells the Trainer if the epoch's has changed. A collective."""
         adapter, loaders, ranks = self._adapter, self._runner.loaders, self._adapter.run.ranks
         own = [loader.length() for loader in loaders]
         agreed = ranks.all_reduce_max([1 if length is None else -length for length in own])
@@ -46,13 +46,13 @@ class EpochLength:
         self.full = epoch_length(loaders, lengths_, self._runner.mode)
         limited = adapter.lightning.parse_limit(adapter.lightning.RunningStage.TRAINING, self.full, self._limit)
         if limited != self.limited:  # otherwise what a callback may have set by hand stands
-            adapter.fit_loop.max_batches = self.limited = limited
+            adapter.trainer.fit_loop.max_batches = self.limited = limited
             self._schedule_validation(first)
 
     def _schedule_validation(self, first: bool) -> None:
-        """Lightning's rule, which it applies only when it builds the loaders."""
+        """Sets ``val_check_batch`` by Lightning's rule, which Lightning applies only when it builds the loaders."""
         trainer: Any = self._adapter.trainer
-        length, interval = self._adapter.fit_loop.max_batches, self._adapter.validation_interval
+        length, interval = self._adapter.trainer.fit_loop.max_batches, self._adapter.validation_interval
         if interval is None:
             trainer.val_check_batch = None
         elif isinstance(interval, int):
@@ -76,8 +76,8 @@ class EpochLength:
             )
 
     def make_room(self, batches: int) -> None:
-        """The epoch has at least this many, whatever its length said. A length that was set by hand is a limit."""
-        trainer, fit = self._adapter.trainer, self._adapter.fit_loop
+        """Lengthens the epoch to this many batches, whatever its length said, unless that was set by hand."""
+        trainer, fit = self._adapter.trainer, self._adapter.trainer.fit_loop
         if batches > fit.max_batches >= (self.limited or 0):
             if trainer.val_check_batch == fit.max_batches and isinstance(self._adapter.validation_interval, float):
                 trainer.val_check_batch = batches

@@ -1,97 +1,30 @@
-"""The loop over one epoch's batches: opens the data after ``on_train_epoch_start``, and ends it properly."""
+"""Extends the loop over one epoch's batches: opens the data after ``on_train_epoch_start``, and times validations."""
 
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.tracker import Tracker
-from lightning_data.connector.runner import StageRunner
-from lightning_data.iteration.combined import CombinedIterator, StepBatch
 from lightning_data.iteration.opener import Opener
-from lightning_data.loaders.batch import EmptyLoaderError
-from lightning_data.objects.overrides import override_method
 from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
-from lightning_data.trainer.combined_loader import FetcherSource
-from lightning_data.trainer.loops.evaluating import takes_iterator
+from lightning_data.trainer.fetcher_source import FetcherSource
+from lightning_data.trainer.loops.checkpoint_order import saving_after_module_hook
+from lightning_data.trainer.loops.epoch_data import EpochData
+from lightning_data.trainer.loops.fit_loop import fit_loop_of
 from lightning_data.trainer.names import EpochLoopBase
-from lightning_data.trainer.preemption import Preemption
+from lightning_data.trainer.preemption import Preemption, preemption_of
 from lightning_data.trainer.restorer import stock_positions
 
 WAIT_METRIC = "data_wait_share"
 
 
-class EpochData:
-    """One epoch's steps, on their way to the fetcher. ``steps`` is None if all ran before the checkpoint."""
-
-    def __init__(self, adapter: Adapter, tracker: Tracker, runner: StageRunner, steps: CombinedIterator | None) -> None:
-        self._adapter, self._tracker, self._runner, self._steps = adapter, tracker, runner, steps
-        self.taken = 0  # in this process
-        self.ran_out = False  # where no batch had been marked as the last
-
-    def __iter__(self) -> Iterator[StepBatch]:
-        steps, length = self._steps, self._adapter.fit_loop.length
-        for step in steps or ():
-            expect_no_draws(None)
-            self.taken += 1
-            if not step.last:
-                length.make_room(step.number + 2)
-            if step.data[0] is None and self._is_none(step):
-                self._skip_together(step)
-            else:
-                self._adapter.run.skipped_steps.take()
-            self._tracker.batch_taken(step.positions, step.last)
-            yield step
-            if step.last:
-                return
-            del step
-        if steps is not None and steps.number:
-            self.ran_out = True
-        elif steps is not None:
-            self._tell_of_no_batch(steps)
-
-    def _is_none(self, step: StepBatch) -> bool:
-        """Whether Lightning will skip the step."""
-        loaders = self._adapter.fit_loop.loaders
-        return loaders is not None and loaders.nested(step.data) is None
-
-    def _skip_together(self, step: StepBatch) -> None:
-        run = self._adapter.run
-        if not takes_iterator(self._adapter.module.training_step) and not run.skipped_steps.skip():
-            name = self._runner.loaders[0].name
-            run.ranks.setting_up(f"loading {name}")
-            raise RuntimeError(
-                f"Batch {step.number} of {name} is None on rank {run.ranks.rank} but not on all ranks, which would"
-                " wait for each other for ever. Let the dataset raise for a sample that it cannot read, rather than"
-                " filter those out in `collate_fn`, and pass `Trainer(data=DataOptions(max_bad_samples=...))`."
-            )
-
-    def _tell_of_no_batch(self, steps: CombinedIterator) -> None:
-        names = " or ".join(loader.name for loader in steps.empty_loaders())
-        if not self._adapter.counters().total_batches:
-            raise EmptyLoaderError(
-                f"{names} is empty: it gave no batch. Check its source and filters; with `drop_last=True`, each worker"
-                " needs a full batch. To skip training on purpose, pass `limit_train_batches=0`."
-            )
-        self._runner.loaders[0].context.warn(
-            "empty",
-            f"{names} gave no batch in epoch {self._adapter.current_epoch}. If it is a generator, it can be read only"
-            " once: use a `DataLoader`, or an object whose `__iter__` starts over.",
-        )
-
-    def close(self) -> None:
-        if self._steps is not None:
-            self._runner.end_epoch(self._steps)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
+def epoch_loop_of(adapter: Adapter) -> "EpochLoopMixin":
+    return cast(EpochLoopMixin, adapter.epoch_loop)
 
 
 class EpochLoopMixin(EpochLoopBase):
@@ -108,14 +41,14 @@ class EpochLoopMixin(EpochLoopBase):
 
     def run(self, data_fetcher: Any) -> None:
         adapter, trainer = adapter_of(self.trainer), self.trainer
-        fit, run, restorer = adapter.fit_loop, adapter.run, adapter.fit_loop.restorer
+        fit, run = fit_loop_of(adapter), adapter.run
+        restorer, stats = fit.restorer, run.stats_of("train")
         assert fit.tracker is not None
-        self._preemption = adapter.preemption
+        self._preemption = preemption_of(adapter)
         self._tracker, self._validated_at, started = fit.tracker, -1, perf_counter()
-        stats = [each for (stage, _), each in run.stats.items() if stage == "train"]
         before = sum(each.waited for each in stats), stats[0].elapsed
         try:
-            with _saving_last(adapter):
+            with saving_after_module_hook(adapter):
                 super().run(data_fetcher)
             assert self._data is not None
             if self._data.ran_out and not isinstance(data_fetcher, adapter.lightning.IterFetcher):
@@ -132,7 +65,7 @@ class EpochLoopMixin(EpochLoopBase):
                 self._data.close()
             self._step = self._data = None
             self._tracker.data_closed()
-            run.add_time("train", perf_counter() - started)
+            run.add_training_time(perf_counter() - started)
         if restorer is not None and not taken:
             restorer.after_empty_epoch()
         else:
@@ -148,34 +81,31 @@ class EpochLoopMixin(EpochLoopBase):
 
     def on_run_start(self, data_fetcher: Any) -> None:
         adapter = adapter_of(self.trainer)
-        fit, restorer, loaders = adapter.fit_loop, adapter.fit_loop.restorer, adapter.fit_loop.loaders
+        fit = fit_loop_of(adapter)
+        restorer, loaders = fit.restorer, fit.loaders
         assert loaders is not None
         runner, limit, steps = loaders.runner, fit.length.limit, None
         positions = runner.start_positions() if restorer is None else restorer.positions(runner)
         if restorer is None and self.restarting:
             positions, limit = stock_positions(adapter, runner, positions), min(limit, fit.max_batches)
         done, finished = self.batch_progress.current.ready, restorer is not None and restorer.finished
+        looks_ahead = not isinstance(data_fetcher, adapter.lightning.IterFetcher)
         if finished:
             runner.end_epoch(positions)
         else:
-            looks_ahead = not isinstance(data_fetcher, adapter.lightning.IterFetcher)
             # Without foresight, the gradients of an epoch's last batches would be left over.
             opener = Opener(adapter.run.ranks, look_ahead=looks_ahead, foresee=self.trainer.accumulate_grad_batches > 1)
             steps = runner.train(positions, opener, limit, done)
             positions = list(steps.positions)
-        self._data, self._fetcher = EpochData(adapter, self._tracker, runner, steps), data_fetcher
+        self._data, self._fetcher = EpochData(adapter, self._tracker, loaders, fit.length, steps), data_fetcher
         plain = all(each.predictable and each.outer is each.loader for each in runner.loaders)
-        self._fetches_plainly = (
-            plain
-            and not isinstance(data_fetcher, adapter.lightning.IterFetcher)
-            and not self.restarting
-            and threading.current_thread() is threading.main_thread()
-        )
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._fetches_plainly = plain and looks_ahead and on_main_thread and not self.restarting
         source = FetcherSource(adapter, loaders)
         data_fetcher.setup(source)
         iter(data_fetcher)
         source.drive(data_fetcher, iter(self._data), done, fit.max_batches)
-        adapter.profile_fetches(data_fetcher, self._on_before_fetch, self._on_after_fetch)
+        data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         if restorer is not None:
             restorer.after_opening()
             self._data.ran_out = not finished and done >= fit.max_batches  # another shape may leave nothing
@@ -184,7 +114,8 @@ class EpochLoopMixin(EpochLoopBase):
         if restorer is not None and restorer.phase in (ResumePhase.VALIDATION, ResumePhase.STEP_END):
             self._tracker.step_resumed()
             self._finish_step(data_fetcher, restorer.phase is ResumePhase.VALIDATION and self._should_check_val_epoch())
-            self._batches_that_stepped -= restorer.counts_step_twice
+            if restorer.counts_step_twice:
+                self._batches_that_stepped -= 1
 
     def advance(self, data_fetcher: Any) -> None:
         opens_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0
@@ -201,7 +132,7 @@ class EpochLoopMixin(EpochLoopBase):
             expect_no_draws(None)
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning's collective in every step, which `Preemption` makes needless."""
+        """Does nothing: `Preemption` replaces this collective, which Lightning runs in every step."""
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         if self.trainer.lr_scheduler_configs:  # Lightning asks this last, after more work than seeding a batch takes
@@ -210,7 +141,7 @@ class EpochLoopMixin(EpochLoopBase):
             self._preemption.look()  # right after the optimizer step, for users' `on_train_batch_end`
 
     def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: Any, batch_idx: int) -> OrderedDict[str, Any]:
-        """Lightning reads the step's signature for every batch. Reading it once pays for seeding them."""
+        """Builds the step's arguments, and reads its signature once where Lightning does so for every batch."""
         step = self.trainer.lightning_module.training_step
         if step != self._step:
             self._step, self._numbered = step, len(super()._build_kwargs(OrderedDict(), batch, batch_idx)) > 1
@@ -236,6 +167,7 @@ class EpochLoopMixin(EpochLoopBase):
             self._forced_validation = None
 
     def _end_late(self, data_fetcher: Any) -> None:
+        """Does what follows the last batch, for an epoch whose data ran out with no batch marked as the last."""
         runner = adapter_of(self.trainer).run.runners["train"]
         assert self._data is not None
         self._data.close()
@@ -257,13 +189,12 @@ class EpochLoopMixin(EpochLoopBase):
             return bool(adapter.run.ranks.all_reduce_max([due])[0])
         if due or not self.batch_progress.is_last_batch:
             return due
-        cut_short = self.batch_progress.current.ready < (
-            adapter.fit_loop.length.limited or adapter.fit_loop.max_batches
-        )
+        fit = fit_loop_of(adapter)
+        cut_short = self.batch_progress.current.ready < (fit.length.limited or fit.max_batches)
         return cut_short and isinstance(adapter.validation_interval, float) and self._should_check_val_epoch()
 
     def _may_validate(self) -> bool:
-        """The common case of Lightning's rule, without its look at the hooks' definitions in every step."""
+        """Rules out a validation for most steps, without Lightning's look at the hooks' definitions."""
         trainer: Any = self.trainer
         by_count = trainer.val_check_batch is not None and trainer.val_check_batch != math.inf
         if self.batch_progress.is_last_batch or trainer.should_stop or not by_count:
@@ -272,7 +203,7 @@ class EpochLoopMixin(EpochLoopBase):
         return (batch + 1) % trainer.val_check_batch == 0
 
     def validation_is_scheduled(self) -> bool:
-        """Whether this step is followed by a validation in a run that is not told to stop."""
+        """Returns whether this step is followed by a validation in a run that is not told to stop."""
         stopping, self.trainer.should_stop = self.trainer.should_stop, False
         try:
             if adapter_of(self.trainer).validates_by_time:  # by this rank's clock, since one rank may save alone
@@ -288,29 +219,3 @@ class EpochLoopMixin(EpochLoopBase):
                 stoppers = self.trainer.early_stopping_callbacks
                 self.stopper_states = {each.state_key: each.state_dict() for each in stoppers}
             self._validated_at = self.batch_progress.current.ready
-
-
-@contextmanager
-def _saving_last(adapter: Adapter) -> Iterator[None]:
-    """Runs checkpoint callbacks after the module's ``on_train_batch_end``, as Lightning does at an epoch's end.
-
-    Otherwise what that hook does, such as updating an average of the weights, would be lost for the saved step.
-    """
-    due: list[Callable[[], None]] = []
-
-    def put_off(hook: Callable[..., Any], *args: Any) -> None:
-        due.append(partial(hook, *args))
-
-    def save_first(following: Callable[[], None]) -> None:
-        while due:
-            with adapter.as_in_hook("on_train_batch_end"):
-                due.pop(0)()
-        following()
-
-    with ExitStack() as stack:
-        callbacks = adapter.trainer.checkpoint_callbacks
-        if callbacks and adapter.lightning.is_overridden("on_train_batch_end", adapter.module):
-            stack.enter_context(override_method(*adapter.after_batch_hooks(), save_first))
-            for callback in callbacks:
-                stack.enter_context(override_method(callback, "on_train_batch_end", put_off))
-        yield

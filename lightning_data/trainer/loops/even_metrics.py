@@ -29,7 +29,7 @@ class _Snapshot:
         vars(self._metric).update(self._states)
 
     def restore_for_sync(self) -> None:
-        """The earlier values, in the types and shapes of the updated ones. Leaves a metric that has no such form."""
+        """Restores the earlier values in the types and shapes of the updated ones, if the metric has such a form."""
         metric, states = self._metric, _copied(self._states)
         for name, now in cast(dict[str, Any], metric.metric_state).items():
             state = states[name]
@@ -49,7 +49,7 @@ def _copied(states: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _default_like(default: torch.Tensor, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    """A metric's first update may change a state's type and shape."""
+    """Returns a state's default in the type and shape that the metric's first update would give it."""
     grows = default.numel() == 1 and len(shape) >= default.ndim
     return default.to(dtype).expand(shape).clone() if grows else default.to(dtype)
 
@@ -82,7 +82,7 @@ class _Replay:
 
 @contextmanager
 def without_updates(find_metrics: Callable[[], Mapping[str, Metric]]) -> Iterator[None]:
-    """Around a replayed step. Its resets stand, and so do cached results, since the other ranks have them too."""
+    """Undoes a replayed step's updates. Its resets and cached results stand, as the other ranks have them too."""
     replay = _Replay(metrics := find_metrics().values())
     with ExitStack() as stack:
         for metric, name in product(metrics, ("forward", "compute", "reset")):
@@ -96,7 +96,7 @@ def without_updates(find_metrics: Callable[[], Mapping[str, Metric]]) -> Iterato
 
 
 def align_states(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
-    """A collective. Gives each state a form in which the metric's own sync pairs up across ranks."""
+    """Gives each state a form in which the metric's own sync pairs up across ranks. A collective."""
     for metric in metrics.values():
         metric._computed = None  # a rank with a cached result would skip the sync
     syncing = {name: metric for name, metric in metrics.items() if metric.process_group is None}
@@ -115,7 +115,7 @@ def align_states(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
 
 
 def _forms(metric: Metric) -> dict[str, tuple[int, Any, Any]]:
-    """For each state: its number of tensors, and the type and shape of the first."""
+    """Returns each state's number of tensors, and the type and shape of the first."""
     if not metric.update_called:
         return {}
     forms = {}
@@ -148,18 +148,17 @@ class _GatherWithoutFillers:
         return [each.to(tensor.device) for each in gathered if each is not None]
 
     def __reduce__(self) -> Any:
-        """A pickled model does not refer to us."""
+        """Pickles as None, so that a pickled model does not refer to this package."""
         return type(None), ()
 
 
 _gather_without_fillers = _GatherWithoutFillers()
 
 
-def tidy(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
-    """A collective. Undoes `align_states` for the metrics that have been reset since."""
+def undo_alignment(metrics: Mapping[str, Metric], ranks: Ranks) -> None:
+    """Undoes `align_states` for the metrics that have been reset since. A collective."""
     changed = [metric for metric in metrics.values() if metric.dist_sync_fn is _gather_without_fillers]
     if changed:
-        for metric, in_use in zip(
-            changed, ranks.all_reduce_max([metric.update_called for metric in changed]), strict=True
-        ):
-            metric.dist_sync_fn = _gather_without_fillers if in_use else None
+        in_use = ranks.all_reduce_max([metric.update_called for metric in changed])
+        for metric, used in zip(changed, in_use, strict=True):
+            metric.dist_sync_fn = _gather_without_fillers if used else None

@@ -1,4 +1,4 @@
-"""The loop over epochs: when training loaders are built, and how an epoch starts and ends."""
+"""Extends the loop over epochs: decides when training loaders are built, and how an epoch starts and ends."""
 
 import math
 import time
@@ -9,11 +9,20 @@ from typing import Any, cast
 from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.tracker import Tracker
 from lightning_data.trainer.adapter import Adapter, adapter_of
-from lightning_data.trainer.building import Builder
-from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
+from lightning_data.trainer.building import LoaderBuilder
+from lightning_data.trainer.combined_loader import LoadersMixin
+from lightning_data.trainer.fetcher_source import FetcherSource
 from lightning_data.trainer.loops.epoch_length import EpochLength
+from lightning_data.trainer.loops.results import training_results_of
+from lightning_data.trainer.loops.tracked_loop import TrackedLoop
+from lightning_data.trainer.loops.uneven_gather import padding_after_evaluation
 from lightning_data.trainer.names import FitLoopBase
+from lightning_data.trainer.preemption import preemption_of
 from lightning_data.trainer.restorer import TrainerRestorer
+
+
+def fit_loop_of(adapter: Adapter) -> "FitLoopMixin":
+    return cast(FitLoopMixin, adapter.trainer.fit_loop)
 
 
 class FitLoopMixin(FitLoopBase):
@@ -23,7 +32,7 @@ class FitLoopMixin(FitLoopBase):
     length: EpochLength
     _planned: float | None = None  # the epoch's length when `estimated_stepping_batches` was read
     _planned_max_steps = False  # the estimate was `max_steps`, which holds for as long as the run gets there
-    _skips_end = False
+    skips_epoch_end = False
 
     @property
     def adapter(self) -> Adapter:
@@ -37,7 +46,8 @@ class FitLoopMixin(FitLoopBase):
         self._combined_loader = None
 
     def begin_fit(self) -> None:
-        self.tracker, self.restorer, self.final_state, self._planned = Tracker(self.adapter), None, None, None
+        self.tracker = Tracker(TrackedLoop(self.adapter))
+        self.restorer = self.final_state = self._planned = None
 
     def run(self) -> None:
         if self.restorer is not None:
@@ -56,9 +66,11 @@ class FitLoopMixin(FitLoopBase):
             return
         if trainer.limit_train_batches == 0 or not lightning.is_overridden("training_step", adapter.module):
             return
-        tracker = self.tracker or Tracker(adapter)
+        tracker = self.tracker or Tracker(TrackedLoop(adapter))
         random = tracker.random()
-        loaders = self._combined_loader = Builder(adapter, "train", pad=True, process=process).build(self._data_source)
+        loaders = self._combined_loader = LoaderBuilder(adapter, "train", pad=True, process=process).build(
+            self._data_source
+        )
         tracker.loaders_built(random)
         self._last_train_dl_reload_epoch = trainer.current_epoch
         fetcher = self._data_fetcher = lightning.select_fetcher(trainer, lightning.RunningStage.TRAINING)
@@ -66,7 +78,8 @@ class FitLoopMixin(FitLoopBase):
         self.length = EpochLength(adapter, loaders.runner)
         self.length.measure(first=tracker.epoch_start is None)
         if adapter.validates_by_time:
-            adapter.start_validation_clock(time.monotonic())
+            now = time.monotonic()
+            vars(trainer).update(_train_start_time=now, _last_val_time=now)
         interval = vars(trainer)["log_every_n_steps"]
         if trainer.loggers and self.max_batches < interval and not vars(trainer)["fast_dev_run"]:
             lightning.warn(
@@ -86,7 +99,7 @@ class FitLoopMixin(FitLoopBase):
         restorer, tracker, epoch = self.restorer, self.tracker, self.adapter.epoch
         if restorer is None:
             self.setup_data()
-        loaders, builder = self.loaders, Builder(self.adapter, "train", pad=True)
+        loaders, builder = self.loaders, LoaderBuilder(self.adapter, "train", pad=True)
         assert loaders is not None and tracker is not None
         builder.follow_swaps(loaders)
         with nullcontext() if restorer is None else restorer.starting_epoch():
@@ -125,23 +138,23 @@ class FitLoopMixin(FitLoopBase):
                 " early or too late. Give them the real number of steps, for example through `max_steps`."
             )
 
-    def skip_next_epoch_end(self) -> None:
-        self._skips_end = True
-
     def on_advance_end(self) -> None:
-        adapter, skips, self._skips_end = self.adapter, self._skips_end, False
+        adapter, skips, self.skips_epoch_end = self.adapter, self.skips_epoch_end, False
         assert self.tracker is not None
-        if skips:
+        if skips:  # this is what Lightning does at an epoch's end, less its hooks
             self.tracker.metrics.reset()
-            adapter.skip_epoch_end()
+            self.trainer._logger_connector.epoch_end_reached()
+            self.trainer._logger_connector.reset_results()
+            self.epoch_progress.increment_processed()
+            self.epoch_progress.increment_completed()
             return
         self.tracker.epoch_ending()
-        with adapter.training_results.at_epoch_end(adapter), adapter.val_loop.gathering_unevenly():
+        with training_results_of(adapter).at_epoch_end(adapter), padding_after_evaluation(adapter):
             try:
                 super().on_advance_end()
-            except adapter.lightning.SIGTERMException:  # its last line
-                if not adapter.preemption.agreed:
+            except adapter.lightning.SIGTERMException:  # Lightning raises it once all else is done
+                if not preemption_of(adapter).agreed:
                     raise
         self.tracker.epoch_ended()
-        adapter.preemption.meet()
-        adapter.preemption.stop_if_agreed()
+        preemption_of(adapter).meet()
+        preemption_of(adapter).stop_if_agreed()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from lightning_data.trainer.names import ResultsBase
 
 _SETTINGS = ("name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _COMBINE: dict[str, Any] = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_EPOCH_HOOKS = {"on_train_start", "on_train_epoch_start", "on_train_epoch_end"}  # they run again after a resume
 
 Stored = dict[str, Any]  # a `LoggedSum`, encoded
 
@@ -33,8 +34,12 @@ class LoggedSum(NamedTuple):
         return {**_settings(self.meta), **sync, **numbers}
 
 
+def training_results_of(adapter: Adapter) -> "ResultsMixin":
+    return cast(ResultsMixin, adapter.epoch_loop._results)
+
+
 class ResultsMixin(ResultsBase):
-    """Over the collection in which a loop keeps what was logged."""
+    """Extends the collection in which a loop keeps what was logged."""
 
     _local = False  # in a step that other ranks may not have
     _muted = False
@@ -78,7 +83,7 @@ class ResultsMixin(ResultsBase):
         return super().metrics(on_step)
 
     def align_entries(self, adapter: Adapter, idle: bool) -> list[str]:
-        """A collective. Gives all ranks the same synced entries in the same order, and returns the keys that it added.
+        """Gives all ranks the same synced entries in the same order, and returns the keys that it added. A collective.
 
         An ``idle`` rank, which had no samples, also takes over the entries that are not synced.
         """
@@ -100,7 +105,7 @@ class ResultsMixin(ResultsBase):
         return [key for key in self if key not in known]
 
     def _add(self, adapter: Adapter, key: str, settings: dict[str, Any], dtype: torch.dtype | None) -> bool:
-        """An entry that counts for nothing, or for the state of its torchmetrics object."""
+        """Adds an entry that counts for nothing, or for the state of its torchmetrics object. Returns success."""
         value: Any = torch.zeros((), device=adapter.module.device)
         if dtype is None:
             value = dict(adapter.module.named_modules()).get(settings["metric_attribute"])
@@ -114,17 +119,14 @@ class ResultsMixin(ResultsBase):
         return True
 
     def sums(self) -> list[Any]:
-        """What steps have logged for the epoch's end so far. The epoch's own hooks run again after a resume."""
+        """Returns what the steps have logged for the epoch's end so far."""
         sums: list[Any] = [
             # Logging replaces these tensors, so they need no copy.
             LoggedSum(each.meta, each.value, vars(each).get("cumulated_batch_size", 1))
             if each.is_tensor
             else LoggedSum(each.meta)
             for each in self.values()
-            if each.meta.on_epoch
-            and not each.has_reset
-            and "epoch" not in each.meta.fx
-            and "train_start" not in each.meta.fx
+            if each.meta.on_epoch and not each.has_reset and each.meta.fx not in _EPOCH_HOOKS
         ]
         return sums + [_Pending(each) for stored in self._pending.values() for each in stored]
 
@@ -135,7 +137,7 @@ class ResultsMixin(ResultsBase):
 
     @contextmanager
     def at_epoch_end(self, adapter: Adapter) -> Iterator[None]:
-        """A collective. The entries that it adds go again, as the user's own calls may have other arguments."""
+        """Adds, for the block only, the entries that were logged before a resume or on other ranks. A collective."""
         ranks, pending, reshaped = adapter.run.ranks, self._pending, self._reshaped
         self._pending, self._reshaped, added = {}, False, [key for key in pending if key not in self]
         for key, stored in pending.items():
@@ -150,7 +152,7 @@ class ResultsMixin(ResultsBase):
             if reshaped:
                 even_metrics.align_states(adapter.metrics(), ranks)
         yield
-        for key in added:
+        for key in added:  # the user's own later calls may have other arguments
             self.pop(key, None)
 
 
@@ -162,7 +164,7 @@ class _Pending(NamedTuple):
 
 
 def _add_sums(entry: Any, sums: Sequence[Stored]) -> None:
-    """Unless the value is logged in another way now."""
+    """Adds stored sums to an entry, unless its value is logged in another way now."""
     for stored in sums:
         reduce = entry.meta.reduce_fx.__name__
         if entry.is_tensor and entry.meta.on_epoch and stored["value"] is not None and stored["reduce_fx"] == reduce:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class _Padding:
         if type(data) in (list, tuple):
             most, least = self._ranks.all_reduce_max([len(contents), -len(contents)])
             if most != -least and least:
-                self._tell()
+                self._warn()
                 contents += contents[-1:] * (most - len(contents))
         return rebuilt(data, list(map(self._fill_lists, contents)))
 
@@ -51,7 +51,7 @@ class _Padding:
         shapes = ranks.gather(tuple(tensor.shape))
         if len(set(shapes)) == 1:
             return tensor
-        self._tell()
+        self._warn()
         if not all(map(math.prod, shapes)):  # a rank with nothing to repeat takes another's
             longest = max(range(ranks.size), key=lambda rank: math.prod(shapes[rank]))
             spare = ranks.broadcast(tensor.detach().cpu(), longest)
@@ -60,7 +60,7 @@ class _Padding:
             tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return tensor
 
-    def _tell(self) -> None:
+    def _warn(self) -> None:
         self._context.warn(
             "gather",
             f"`all_gather` met unequal lengths after {self._context.name}, because each sample is evaluated once. The"
@@ -87,14 +87,19 @@ def padding_gathers(adapter: Adapter, context: Context, guard: StepGuard | None 
                 raise
 
 
+def padding_after_evaluation(adapter: Adapter) -> AbstractContextManager[None]:
+    """Pads the user's gathers if the run's latest evaluation has left the ranks uneven."""
+    return nullcontext() if adapter.run.uneven is None else padding_gathers(adapter, adapter.run.uneven)
+
+
 @contextmanager
-def guarding_epoch_end(context: Context | None) -> Iterator[None]:
-    """After a loader that left the ranks uneven. A gather of objects takes any lengths, so nothing else would show."""
+def warning_of_unequal_lists(context: Context | None) -> Iterator[None]:
+    """Warns if ``all_gather_object`` gives unequal lists after an uneven loader, which no error would show."""
     if context is None:
         yield
         return
 
-    def tell_of_lengths(gather: Callable[..., Any], gathered: Any, *args: Any, **kwargs: Any) -> Any:
+    def check_lengths(gather: Callable[..., Any], gathered: Any, *args: Any, **kwargs: Any) -> Any:
         result = gather(gathered, *args, **kwargs)
         if len({len(each) for each in gathered if isinstance(each, list | tuple)}) > 1:
             context.warn(
@@ -105,5 +110,5 @@ def guarding_epoch_end(context: Context | None) -> Iterator[None]:
             )
         return result
 
-    with override_method(dist, "all_gather_object", tell_of_lengths):
+    with override_method(dist, "all_gather_object", check_lengths):
         yield

@@ -1,35 +1,31 @@
-"""What the evaluation and prediction loops share: lengths that hold for all ranks, and a pass over their loaders."""
+"""Measures and opens a stage's loaders for the evaluation and prediction loops."""
 
 import math
 from collections.abc import Callable
-from inspect import signature
 from typing import Any
 
 from lightning_data.iteration.evaluation import EvaluationSettings
 from lightning_data.iteration.exact_evaluation import Collectives
 from lightning_data.iteration.step_guard import StepGuard
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.trainer.combined_loader import FetcherSource, LoadersMixin
+from lightning_data.trainer.combined_loader import LoadersMixin
+from lightning_data.trainer.fetcher_source import FetcherSource
+from lightning_data.trainer.preemption import preemption_of
 
 
-def takes_iterator(step: Callable[..., Any]) -> bool:
-    """Such a step fetches for itself, so we cannot replay it."""
-    return "dataloader_iter" in signature(step).parameters
-
-
-class Evaluating:
-    """For one build of the loaders. If ``exact``, ranks take each sample once and agree on how to stay level."""
+class EvaluatedLoaders:
+    """Holds one build of the loaders. If ``exact``, each sample is evaluated once, on ranks that may be uneven."""
 
     def __init__(self, adapter: Adapter, loaders: LoadersMixin, exact: bool) -> None:
         self._adapter, self.loaders = adapter, loaders
         self.exact = exact and adapter.run.ranks.size > 1 and not loaders.custom
         self.source = FetcherSource()
-        self.preemption = adapter.preemption
+        self.preemption = preemption_of(adapter)
         self._lengths: list[float] = []
         self._limits: list[float] = []
 
     def measure(self, stage: Any, limit: float) -> list[float]:
-        """A collective. Each loader's number of steps on the rank that has most, so that all ranks decide alike."""
+        """Returns each loader's number of steps on the rank that has most, so that all decide alike. A collective."""
         runner, lightning = self.loaders.runner, self._adapter.lightning
         loaders = list(runner.loaders[0].leaves()) if self.loaders.custom else runner.loaders
         own = [loader.length() for loader in loaders]

@@ -1,4 +1,4 @@
-"""The data side of one call of ``fit``, ``validate``, ``test`` or ``predict``, on one rank."""
+"""Holds the data side of one call of ``fit``, ``validate``, ``test`` or ``predict``, on one rank."""
 
 import secrets
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_data.connector.runner import StageRunner
-from lightning_data.connector.seed_source import SeedSource
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
@@ -19,17 +18,18 @@ from lightning_data.ranks.skipped_steps import SkippedSteps
 from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
+from lightning_data.trainer.seed_source import SeedSource
 from lightning_data.workers.transport.cuda import CudaFeed
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where this rank stands among the data-parallel replicas."""
+    """Says where this rank stands among the data-parallel replicas."""
 
     rank: int = 0
     replicas: int = 1
     split: bool = True
-    distributed: bool = False  # the strategy is, even if it has one rank
+    distributed: bool = False  # the strategy is a distributed one, even if it has one rank
 
 
 @dataclass
@@ -40,13 +40,14 @@ class Run:
     local_ranks: int = 1
     feed: CudaFeed | None = None
     runners: dict[Stage, StageRunner] = field(default_factory=dict)
-    evaluated: StageRunner | None = None  # that began the latest evaluation pass
+    evaluated: StageRunner | None = None  # the runner that began the latest evaluation pass
+    uneven: Context | None = None  # the loader of that pass that left ranks with different numbers of outputs
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, Any] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
-    watchers: list[Callable[[], None]] = field(default_factory=list)  # for the thread that watches the ranks' store
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
 
     def open(self, ranks: Ranks, nodes: int, node_rank: int, timeout: float | None) -> None:
@@ -79,6 +80,7 @@ class Run:
 
     def context(self, stage: Stage, name: str, index: int, place: Placement, pad: bool, **details: Any) -> Context:
         """Returns the context of a stage's loader. Without ``pad``, each sample comes once."""
+        uneven_tail = Tail.RAGGED if stage == "predict" else Tail.LEVEL
         return Context(
             stage,
             name,
@@ -86,7 +88,7 @@ class Run:
             place.rank,
             place.replicas,
             place.split,
-            tail=Tail.PAD if pad else Tail.RAGGED if stage == "predict" else Tail.LEVEL,
+            tail=Tail.PAD if pad else uneven_tail,
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             sampler_progress=self.sampler_progress,
@@ -96,10 +98,12 @@ class Run:
             **{"options": self.options, **details},
         )
 
-    def add_time(self, stage: Stage, seconds: float) -> None:
-        for (kind, _), stats in self.stats.items():
-            if kind == stage:
-                stats.elapsed += seconds
+    def stats_of(self, stage: Stage) -> list[LoaderStats]:
+        return [stats for (kind, _), stats in self.stats.items() if kind == stage]
+
+    def add_training_time(self, seconds: float) -> None:
+        for stats in self.stats_of("train"):
+            stats.elapsed += seconds
 
     def report(self, ranks: Ranks, replica: int) -> list[dict[str, Any]]:
         """Returns the report's rows. A collective among ``ranks``."""
@@ -112,5 +116,5 @@ class Run:
         return rows
 
     def __reduce__(self) -> Any:
-        """A copy of a Trainer takes no part in its run."""
+        """Pickles as an empty run, since a copy of a Trainer takes no part in this one."""
         return Run, (self.options,)
