@@ -18,7 +18,7 @@ def takes_iterator(step: Callable[..., Any]) -> bool:
 
 
 class FetcherSource:
-    """Is what a fetcher iterates. It is empty until `drive`, so Lightning's own ``iter()`` starts nothing."""
+    """Gives a fetcher its batches. It is empty until `drive`, so Lightning's own ``iter()`` starts nothing."""
 
     flattened: tuple[()] = ()
     limits: Any = None

@@ -20,7 +20,7 @@ def _combine(theirs: type, ours: type) -> type:
 
 
 class _RebuiltByPickle:
-    """Is the first base of each class that is made here, and has pickle make the class anew, as no name leads to it."""
+    """Has pickle make an instance's class anew, since no name leads to a class that is made here."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if (

@@ -96,9 +96,9 @@ class _RankEntryPoint:
             return _unpack, (Shipper.dumps((self._start, *self._contents)),)
         except UnpicklableError as error:
             raise UnpicklableError(
-                f"Cannot send {self._at_fault()} to the spawned ranks: {error}. Let each rank build it: pass a callable,"
-                " as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a loader"
-                " hook."
+                f"Cannot send {self._at_fault()} to the spawned ranks: {error}. Let each rank build it: pass a"
+                " callable, as in `trainer.fit(model, lambda: DataLoader(MyDataset()))`, or create it in `setup` or a"
+                " loader hook."
             ) from error
 
     def _at_fault(self) -> str:

@@ -60,16 +60,17 @@ SINCE = {
         "fit_loop": "_loaded_from_state_dict _resuming_from_checkpoint",
     },
 }
+_CONNECTOR = "trainer.connectors.data_connector"
 
 
 class Lightning:
     """Holds the classes and functions that we use of one of Lightning's two packages."""
 
     # A run must be opened and closed inside each rank.
-    Trainer = _need("trainer.trainer", "Trainer", "_run _run_stage _evaluation_loop _teardown")
+    Trainer = _need("trainer.trainer", "Trainer", "_run _run_stage _teardown")
     Launcher = _need("strategies.launchers.multiprocessing", "_MultiProcessingLauncher", "launch _wrapping_function")
     # `prepare_data` is the first point at which ranks exist and no data hook has run.
-    Connector = _need("trainer.connectors.data_connector", "_DataConnector", "prepare_data")
+    Connector = _need(_CONNECTOR, "_DataConnector", "prepare_data")
     # Our state goes into checkpoints, and comes out before the loops read their counters.
     Checkpoints = _need(
         "trainer.connectors.checkpoint_connector",
@@ -111,12 +112,10 @@ class Lightning:
         "trainer.connectors.logger_connector.result", "_ResultCollection", "log update_metrics metrics _get_cache"
     )
     # We keep these rules of Lightning's.
-    parse_limit: Callable[[object, float, float], float] = _need(
-        "trainer.connectors.data_connector", "_parse_num_batches"
-    )
-    check_workers: Callable[[object, object, str], None] = _need("trainer.connectors.data_connector", "_worker_check")
-    is_shuffled: Callable[[object], bool] = _need("trainer.connectors.data_connector", "_is_dataloader_shuffled")
-    seed_workers: Callable[[object, int], None] = _need("trainer.connectors.data_connector", "_auto_add_worker_init_fn")
+    parse_limit: Callable[[object, float, float], float] = _need(_CONNECTOR, "_parse_num_batches")
+    check_workers: Callable[[object, object, str], None] = _need(_CONNECTOR, "_worker_check")
+    is_shuffled: Callable[[object], bool] = _need(_CONNECTOR, "_is_dataloader_shuffled")
+    seed_workers: Callable[[object, int], None] = _need(_CONNECTOR, "_auto_add_worker_init_fn")
     call_module: Callable[[object, str], Any] = _need("trainer.call", "_call_lightning_module_hook")
     call_datamodule: Callable[[object, str], Any] = _need("trainer.call", "_call_lightning_datamodule_hook")
     # These are public, but are different objects in the two packages.
