@@ -25,8 +25,8 @@ from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
 
-_ROWS = 4
-_WHOLE = SequentialSampler, RandomSampler, WeightedRandomSampler, BatchSampler
+_ROWS_COMPARED = 4
+_NEVER_SPLIT = SequentialSampler, RandomSampler, WeightedRandomSampler, BatchSampler
 
 
 def check_stage(stage: object) -> None:
@@ -65,9 +65,9 @@ def _is_one_sample(item: Any) -> bool:
 
 
 def hides_unsplit_loader(wrapper: object) -> bool:
-    """Whether an iterable holds an indexable DataLoader whose samplers are known to yield all indices on each rank.
+    """Returns whether an iterable holds an indexable DataLoader that is known to yield all indices on each rank.
 
-    Any other sampler may split, so there the ranks' first batches decide.
+    Any other sampler may split the data itself, so for those the ranks' first batches are compared instead.
     """
     inner = filter(is_torch_loader, getattr(wrapper, "__dict__", {}).values())
     return any(not isinstance(loader.dataset, IterableDataset) and _is_never_split(loader) for loader in inner)
@@ -75,7 +75,7 @@ def hides_unsplit_loader(wrapper: object) -> bool:
 
 def _is_never_split(loader: DataLoader[Any]) -> bool:
     samplers = samplers_in(loader.sampler, loader.batch_sampler)
-    return all(type(sampler) in _WHOLE or isinstance(sampler, SeededSampler) for sampler in samplers)
+    return all(type(sampler) in _NEVER_SPLIT or isinstance(sampler, SeededSampler) for sampler in samplers)
 
 
 def same_kinds(loader: object, indexable: bool, context: Context) -> bool:
@@ -93,7 +93,7 @@ def same_kinds(loader: object, indexable: bool, context: Context) -> bool:
 def check_same_dataset(dataset: object, context: Context) -> None:
     """Raises if the ranks are seen to hold different datasets. A collective."""
     parts = datasets_in(dataset)
-    # Hugging Face has no public digest. Its own also differs by chance, so then a few stored rows decide.
+    # Hugging Face has only a private digest. It can differ for equal data, so a few rows are compared if it does.
     tables = [part for part in parts if hasattr(part, "_fingerprint") and hasattr(part, "with_format")]
     facts = context.ranks.gather(
         (length_of(dataset), subset_digest(parts, sampled=False), [table._fingerprint for table in tables])
@@ -115,7 +115,7 @@ def check_same_dataset(dataset: object, context: Context) -> None:
 
 
 def check_our_samplers(order: RankOrder, context: Context) -> list[SeededSampler[Any]]:
-    """Checks and returns our samplers that yield the dataset's indices: not those inside one of the user's."""
+    """Checks our samplers against the dataset, and returns them. Those inside a user's sampler are left out."""
     parts = takewhile(is_stateless, reversed(samplers_in(order.sampler))) if order.seeded else ()
     ours = [part for part in parts if isinstance(part, SeededSampler)]
     for part in ours if length_of(order.dataset) is not None else ():
@@ -134,5 +134,5 @@ def _first_unlike(values: Any) -> int | None:
 
 def _some_rows(table: Any) -> int:
     stored = table.with_format("arrow")  # without the user's transforms, and without decoding
-    rows = np.linspace(0, len(table) - 1, min(_ROWS, len(table)), dtype=int).tolist()
+    rows = np.linspace(0, len(table) - 1, min(_ROWS_COMPARED, len(table)), dtype=int).tolist()
     return fingerprint([stored[row].to_pylist() for row in rows])

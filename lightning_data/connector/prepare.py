@@ -106,7 +106,7 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, first))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)
     if config.reuses_one_iterator and length_of(copy.loader) != copy.passes.order_steps():
-        copy.passes.run_on()  # its epochs are windows on one iterator
+        copy.passes.run_on()  # the loader cuts its epochs from one endless iterator, so it is read as a stream
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True, order=order)
     common.update(digests_of(loader.dataset, seeds))
     prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mixer=mixer)
@@ -124,7 +124,7 @@ def _find_mixer(samplers: list[SeededSampler[Any]], context: Context) -> SeededS
 
 
 def _split_order(order: RankOrder, seeds: LoaderSeeds, epoch: int) -> tuple[RankOrder, LoaderSeeds, EpochSeeds]:
-    """Deals the order out if it is the same on all ranks. Also returns the seeds that go with the outcome."""
+    """Deals the order out if all ranks have the same. Returns it with the loader's and the first epoch's seeds."""
     context, first = order.context, replace(seeds.read(), sampler=SamplerStart(epoch))
     if context.replicas == 1:
         context.stats.split = Split.ALONE
@@ -158,7 +158,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     splitters, listeners = splitters_of(loader), EpochListeners(context.epoch_calls)
     sources = [stream_of(loader), *(splitter.source for splitter in splitters)]
     continuous = holds_iterator(sources) or (is_torch_loader(loader) and bool(held_iterators(loader)))
-    _bind(splitters, loader, context, continues=continuous or any(map(has_state, sources)))
+    _bind_splitters(splitters, loader, context, continues=continuous or any(map(has_state, sources)))
     check = SplitCheck(context, splitters, context.stats.workers)
     check.compare_file_orders()
     copy = _copy_stream(loader, splitters, listeners, context)
@@ -186,7 +186,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     return prepared
 
 
-def _bind(splitters: list[Splitter], loader: Any, context: Context, continues: bool) -> None:
+def _bind_splitters(splitters: list[Splitter], loader: Any, context: Context, continues: bool) -> None:
     """Tells each splitter its rank, and how the loader batches its items. A collective."""
     stream, is_torch = stream_of(loader), is_torch_loader(loader)
     batch_size = (loader.batch_size if is_torch else None) or 1

@@ -1,4 +1,4 @@
-"""One epoch over several loaders in step."""
+"""Reads one epoch from one or more loaders, a batch of each in every step."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -100,7 +100,7 @@ class CombinedIterator(Iterator[StepBatch]):
         data, first = [None if batch is None else batch.data for batch in batches], batches[0]
         positions = self.close() if last else tuple(self.positions)
         samples, plan = (0, None) if first is None else (first.samples, first.plan)
-        place = max(self.number, 0 if first is None else first.position.batches)  # which counts those that have gone
+        place = max(self.number, 0 if first is None else first.position.batches)  # which counts left-out batches
         rows = [None if batch is None else batch.rows for batch in batches]
         return StepBatch(data, self.number - 1, last, positions, samples, plan, place, rows=rows)
 

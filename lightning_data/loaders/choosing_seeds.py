@@ -17,9 +17,9 @@ from lightning_data.ranks.base import Ranks
 
 
 def choose_seeds(loader: Any, order: RankOrder | None, context: Context, earlier: Sequence[LoaderSeeds]) -> LoaderSeeds:
-    """Returns a loader's seeds. A stream has no ``order``, and ``earlier`` has its stage's others. A collective."""
+    """Returns a loader's seeds, given those of its stage's ``earlier`` loaders. A stream has no order. A collective."""
     ranks = context.ranks if order is not None and context.split else Ranks()
-    reachable = context.ranks.size >= context.replicas
+    reachable = context.ranks.size >= context.replicas  # this rank can communicate with all replicas
     if context.seeds.version == 1 or context.overfit or (order is None and not reachable):
         return fixed_seeds(loader, order, context, earlier, context.ranks)
     if order is None:

@@ -13,6 +13,7 @@ from lightning_data.report.stats import LoaderStats
 from lightning_data.workers.transport.cuda import CudaFeed
 
 Stage = Literal["train", "val", "test", "predict"]
+FIT_STAGES: tuple[Stage, ...] = ("train", "val")
 
 
 @dataclass(frozen=True)

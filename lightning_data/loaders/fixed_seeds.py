@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, uses
+from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, earlier_uses
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators
 
@@ -43,4 +43,6 @@ class _FixedEpochSeeds(EpochSeeds):
 
     def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
         seed = derive_seed(self.fixed.stream_seed, epoch, cycle)
-        return [derive_seed(seed, twin, use) for twin, use in zip(self.fixed.twins, uses(self.held), strict=False)]
+        return [
+            derive_seed(seed, twin, use) for twin, use in zip(self.fixed.twins, earlier_uses(self.held), strict=False)
+        ]

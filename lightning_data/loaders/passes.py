@@ -8,7 +8,7 @@ from lightning_data.workers.config import LoaderPass
 
 
 class Passes:
-    """Hands the pass that a reader has armed to the next iterator. Code that iterates by itself gets a spare one."""
+    """Hands the pass that a reader has armed to the next iterator. The user's own iteration gets an extra pass."""
 
     def __init__(self, listeners: EpochListeners) -> None:
         self.listeners = listeners
@@ -23,13 +23,13 @@ class Passes:
 
     def take(self) -> LoaderPass:
         armed, self.armed = self.armed, None
-        return armed or self.spare()
+        return armed or self.extra_pass()
 
-    def spare(self) -> LoaderPass:
+    def extra_pass(self) -> LoaderPass:
         settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
         return LoaderPass(settings, self.listeners.parts)
 
-    def model_spares_on(self, loader_pass: LoaderPass) -> None:
+    def model_extra_passes_on(self, loader_pass: LoaderPass) -> None:
         self.latest = loader_pass
 
     def read_seeds(self, seeds: LoaderSeeds) -> None:

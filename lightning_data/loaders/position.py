@@ -42,6 +42,8 @@ class StreamPosition(NamedTuple):
 
 
 class Position(NamedTuple):
+    """Says where a loader goes on. In a dealt order ``entries`` counts for all ranks, however many there are."""
+
     epoch: int = 0
     cycle: int = 0  # passes before this one in the epoch
     batches: int = 0  # of this rank, in this pass

@@ -52,10 +52,10 @@ class PreparedLoader(ABC):
     seeds: LoaderSeeds
     listeners: EpochListeners
     copy: RankCopy | None = None
-    outer: Any = None  # what the strategy has made of `loader`
+    outer: Any = None  # what is iterated: `loader`, or the strategy's wrapper around it
     cycle_to: float | None = None  # steps for which it is cycled, if the user asked
     members: Sequence["PreparedLoader"] = ()  # of a combined loader that iterates them itself
-    integers: int = 0  # a digest of those in its sampler or stream, as built
+    integers: int = 0  # a digest of the integer attributes of its sampler or stream, as built
     dataset_integers: int | None = None  # the same for an indexable dataset
     comparable: bool = True  # all ranks have this kind of loader here
 

@@ -20,12 +20,12 @@ _QUIET_SKIP = 2.0  # seconds of skipping before a progress bar shows
 
 
 class LoaderReader:
-    """Reads the pass ``link`` from a loader, and counts the time that the rank waits for it."""
+    """Reads one `LoaderPass` from a loader, and counts the time that the rank waits for it."""
 
-    def __init__(self, loader: PreparedLoader, link: LoaderPass) -> None:
-        self._loader, self.link, self._stats = loader, link, loader.context.stats
+    def __init__(self, loader: PreparedLoader, loader_pass: LoaderPass) -> None:
+        self._loader, self.loader_pass, self._stats = loader, loader_pass, loader.context.stats
         self._iterator: Iterator[Any] | None = None
-        self._opening = self._stats.workers  # batches that still count as the pass's start: one of each worker
+        self._first_batches = self._stats.workers  # batches that still count as the pass's start: one of each worker
 
     @property
     def started(self) -> bool:
@@ -38,7 +38,7 @@ class LoaderReader:
 
     def start(self) -> None:
         if self._loader.copy is not None:
-            self._loader.copy.passes.arm(self.link)
+            self._loader.copy.passes.arm(self.loader_pass)
         started = perf_counter()
         with self._starting_workers():
             self._iterator = iter(self._loader.outer)
@@ -47,7 +47,7 @@ class LoaderReader:
 
     def _starting_workers(self) -> AbstractContextManager[None]:
         """Makes the workers of a loader that we did not copy outlive SIGTERM. They may start with the first batch."""
-        own_pool = self._loader.copy is None and self._opening == self._stats.workers > 0
+        own_pool = self._loader.copy is None and self._first_batches == self._stats.workers > 0
         return (
             own_workers_outliving_sigterm(self._loader.loader)
             if own_pool and is_torch_loader(self._loader.loader)
@@ -56,7 +56,7 @@ class LoaderReader:
 
     def _waited(self, seconds: float) -> None:
         self._stats.waited += seconds
-        if self._opening > 0:
+        if self._first_batches > 0:
             self._stats.starting += seconds
 
     def read(self) -> Any:
@@ -64,23 +64,23 @@ class LoaderReader:
         assert self._iterator is not None
         self._stats.waiting_since = started = perf_counter()
         try:
-            if self._opening <= 0:
+            if self._first_batches <= 0:
                 return next(self._iterator)
             with self._starting_workers():
                 return next(self._iterator)
         except StopIteration:
-            if (error := self.link.results.error) is not None and self._loader.outer is not self._loader.loader:
+            if (error := self.loader_pass.results.error) is not None and self._loader.outer is not self._loader.loader:
                 raise error from error.__cause__  # XLA's wrapper swallows it and just ends
             raise
         finally:
             self._stats.waiting_since = None
             self._waited(perf_counter() - started)
-            self._opening -= 1
+            self._first_batches -= 1
 
     def close(self, keep_workers: bool = False) -> None:
         """Ends the pass. It keeps the iterator, as a generator must not clean up before its last batch is used."""
         loader = self._loader
-        self.link.results.stop_keeping_deliveries()
+        self.loader_pass.results.stop_keeping_deliveries()
         if loader.outer is not loader.loader:
             # XLA's iterator has threads that read on, into our next pass, and no public way to end them.
             if close := getattr(getattr(self._iterator, "_loader", None), "close", None):

@@ -1,4 +1,4 @@
-"""A loader's seeds. They follow the run's, and the generators that the loader was given as of each epoch's start.
+"""Derives a loader's seeds from the run's, and from the states that its generators have when an epoch starts.
 
 Stored positions depend on how seeds are derived here, so a change needs a new `RunSeeds.version`.
 """
@@ -18,20 +18,20 @@ from lightning_data.ranks.base import Ranks
 
 
 class SamplerStart(NamedTuple):
-    """What ``set_epoch`` has told a loader's sampler, and the random states that the call has left."""
+    """Records the epoch that ``set_epoch`` gave a loader's sampler, and the random states after that call."""
 
     epoch: int = 0  # the loop's, unless the user has set another on the loader's sampler
     by_user: bool = False
     random: RngState | None = None  # of the global generators, as the sampler sees them
-    held: Sequence[Any] | None = None  # the states of its own
+    held: Sequence[Any] | None = None  # the states of the generators that the sampler holds
 
 
 @dataclass(frozen=True)
 class EpochSeeds:
-    """What one epoch of one loader draws from."""
+    """Holds the seeds and generator states from which one loader draws in one epoch."""
 
     seed: int
-    states: Sequence[Any] = ()  # of `held`
+    states: Sequence[Any] = ()  # of the generators in `held`
     drawn: bool = False  # `seed` came from a generator, so it is new in each epoch unless the user wants it the same
     held: Sequence[Any] = field(default=(), compare=False)
     dataset_digests: Mapping[str, int] = field(default_factory=dict, compare=False)  # of the dataset's generators
@@ -59,11 +59,12 @@ class EpochSeeds:
     def for_streams(self, epoch: int, cycle: int, stage: str) -> list[int]:
         """Returns a seed for each of the streams' generators. Separate ones that the user seeded alike stay alike."""
         return [
-            derive_seed(str(state), use, cycle, stage) for state, use in zip(self.states, uses(self.held), strict=True)
+            derive_seed(str(state), use, cycle, stage)
+            for state, use in zip(self.states, earlier_uses(self.held), strict=True)
         ]
 
 
-def uses(held: Sequence[Any]) -> list[int]:
+def earlier_uses(held: Sequence[Any]) -> list[int]:
     """Counts, for each generator in the list, how often it has come before."""
     counts: Counter[int] = Counter()
     before = []
@@ -75,21 +76,21 @@ def uses(held: Sequence[Any]) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class LoaderSeeds:
-    """The owner of one loader's seeds. `read` gives those of an epoch, which then travel in its `Position`."""
+    """Owns one loader's seeds. `read` gives those of an epoch, which then travel in its `Position`."""
 
     seed: int
     shared: int  # the same on all ranks, even if `seed` is not
     generator: torch.Generator | None = None  # the loader's, or that of torch's shuffle
-    held: Sequence[Any] = ()  # by its sampler, or by the streams that we split
-    states: Sequence[Any] = ()  # of a sampler's, when it was first built
-    counts: Sequence[int] = ()  # how many of those are in each stream
-    ranks: Ranks = field(default_factory=Ranks)  # which all follow rank 0's `generator`
-    held_ranks: Ranks = field(default_factory=Ranks)  # the same for `held`
+    held: Sequence[Any] = ()  # the generators that its sampler holds, or the streams that we split
+    states: Sequence[Any] = ()  # of a sampler's generators, when it was first built
+    counts: Sequence[int] = ()  # how many of `held` are in each stream
+    ranks: Ranks = field(default_factory=Ranks)  # the ranks that take rank 0's seed from `generator`
+    held_ranks: Ranks = field(default_factory=Ranks)  # the ranks that take rank 0's states of `held`
     shuffle: Any = None  # a sampler whose order we compute
 
     @property
     def current_generator(self) -> torch.Generator | None:
-        """The shuffle's generator. One that is assigned later counts, unless ranks would have to ask who has one."""
+        """The shuffle's generator. One that is assigned later counts on one rank, or if it replaces an earlier one."""
         assigned = getattr(self.shuffle, "generator", None)
         given = isinstance(assigned, torch.Generator) and assigned is not torch.default_generator
         return assigned if given and (self.generator is not None or self.ranks.size == 1) else self.generator
@@ -102,13 +103,13 @@ class LoaderSeeds:
         return EpochSeeds(seed, states, generator is not None, self.held, lasting=self.seed)
 
     def after(self, epoch: EpochSeeds) -> EpochSeeds:
-        """Returns what this rank expects `read` to give next, if no generators are held."""
+        """Predicts what `read` will return for the next epoch. That holds only if `held` is empty."""
         generator = self.current_generator if epoch.drawn else None
         return epoch if generator is None else replace(epoch, seed=generators.next_seed(generator))
 
     def move_on(self) -> None:
         """Moves the user's generators on, so that neither the next epoch nor their own code repeats these draws."""
-        seeds = [_following(generators.encode(each)) for each in self.held]
+        seeds = [_seed_after(generators.encode(each)) for each in self.held]
         if (own := self.current_generator) is not None:
             generators.next_seed(own, move=True)
         for generator, seed in zip(self.held, seeds, strict=True):
@@ -117,7 +118,7 @@ class LoaderSeeds:
     def after_sampler(self, epoch: EpochSeeds, final: Sequence[Any]) -> None:
         """Leaves each generator as a whole pass has left it, as in torch, unless other code has used it meanwhile."""
         for generator, start, state in zip(self.held, epoch.states, final, strict=False):
-            with generators.seeded([generator], [_following(start)]):
+            with generators.seeded([generator], [_seed_after(start)]):
                 untouched = generators.digest(generator)
             if generators.digest(generator) == untouched:
                 generators.set_state(generator, state)
@@ -125,8 +126,8 @@ class LoaderSeeds:
     def after_streams(self, epoch: EpochSeeds) -> None:
         """Leaves the streams' generators in the same state whether the epoch was read here or in workers."""
         for generator, start in zip(self.held, epoch.states, strict=False):
-            generators.reseed(generator, _following(start))
+            generators.reseed(generator, _seed_after(start))
 
 
-def _following(state: Any) -> int:
+def _seed_after(state: Any) -> int:
     return derive_seed(str(state), "next")

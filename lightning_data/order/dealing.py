@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_data.order.computed import Order
 from lightning_data.order.layout import BatchPlan, Layout, Tail
-from lightning_data.order.tails import last_steps, step_over
+from lightning_data.order.tails import last_steps, step_from_group
 
 _CHUNK = 2**13  # indices computed at a time
 
@@ -20,22 +20,20 @@ _CHUNK = 2**13  # indices computed at a time
 def deal(
     order: Order | Iterable[Any], layout: Layout, tail: Tail, start: int = 0, length: int | None = None
 ) -> Iterator[BatchPlan]:
-    """This rank's steps, from entry ``start`` of the order on. Given a ``length``, a lone rank does not look ahead."""
+    """Returns this rank's steps from entry ``start`` on. Given the order's ``length``, a lone rank reads lazily."""
     if isinstance(order, Order):
         return _deal_computed(order, layout, tail, start)
     return _deal_drawn(iter(order), layout, tail, start, length if layout.replicas == 1 else None)
 
 
 def count_steps(entries: int, layout: Layout, tail: Tail) -> int:
-    """In how many steps this rank gets a batch. An opening does not count."""
+    """Counts the steps in which this rank gets a batch, without an opening step."""
     full, rest = divmod(layout.usable(entries, tail), layout.span)
     if not rest:
         return full
-    return full + (
-        tail is Tail.PAD
-        or bool(full and layout.held_back(rest, tail))
-        or bool(range(rest)[layout.slice(layout.rank, full=True)])
-    )
+    if tail is Tail.PAD or (full and layout.holds_back(rest, tail)):  # every rank gets a last batch
+        return full + 1
+    return full + 1 if range(rest)[layout.slice(layout.rank, full=True)] else full
 
 
 def _deal_computed(order: Order, layout: Layout, tail: Tail, start: int) -> Iterator[BatchPlan]:
@@ -44,7 +42,8 @@ def _deal_computed(order: Order, layout: Layout, tail: Tail, start: int) -> Iter
     if stop == start:
         return
     last = start + (stop - start - 1) // span * span
-    last = max(last - layout.held_back(stop - last, tail) * span, start)
+    if layout.holds_back(stop - last, tail):
+        last = max(last - span, start)
     mine = np.arange(*layout.slice(layout.rank, full=True).indices(span))
     stride = span * max(_CHUNK // width, 1)
     for first in range(start, last, stride):
@@ -53,8 +52,8 @@ def _deal_computed(order: Order, layout: Layout, tail: Tail, start: int) -> Iter
         for position, row in zip(starts.tolist(), rows if layout.batching else rows[:, 0].tolist(), strict=True):
             yield BatchPlan(row, width, position + span)
     group = order.at(np.arange(last, stop, dtype=np.int64)).tolist()
-    spare = order.at(np.arange(span if layout.blocks else layout.replicas, dtype=np.int64) % order.length).tolist()
-    yield from last_steps(group, spare, layout, tail, last, order.length - stop)
+    padding = order.at(np.arange(span if layout.blocks else layout.replicas, dtype=np.int64) % order.length).tolist()
+    yield from last_steps(group, padding, layout, tail, last, order.length - stop)
 
 
 def _deal_drawn(
@@ -70,17 +69,17 @@ def _deal_drawn(
         group = list(islice(rest, span))
     following = list(islice(rest, span))
     while layout.usable(len(following), tail):
-        if layout.held_back(len(following), tail):
+        if layout.holds_back(len(following), tail):
             group, following = group + following, []
             break
         start += span
         yield (
-            step_over(group, layout, start)
+            step_from_group(group, layout, start)
             if layout.divisible and tail is not Tail.PAD
             else layout.step(group[mine], start)
         )
         group, following = following, list(islice(rest, span))
     usable = layout.usable(len(group), tail)
     if usable:
-        spare = list(islice(cycle(head), span))
-        yield from last_steps(group[:usable], spare, layout, tail, start, len(group) - usable + len(following))
+        padding = list(islice(cycle(head), span))
+        yield from last_steps(group[:usable], padding, layout, tail, start, len(group) - usable + len(following))

@@ -1,4 +1,4 @@
-"""The values that dealing takes and gives."""
+"""Defines `Layout` and `Tail`, which say how an order is dealt, and `BatchPlan`, which is the result."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 
 class Tail(Enum):
-    """What to do with a last step that has too few entries for equal batches."""
+    """Says what to do with a last step that has too few entries for equal batches."""
 
     PAD = auto()  # repeat the order's first entries, as torch's DistributedSampler does
     RAGGED = auto()  # leave the batches unequal
-    LEVEL = auto()  # as RAGGED, but cut so that ranks take the same number of steps, the first with equal batches
+    EQUAL_STEPS = auto()  # as RAGGED, but all ranks take equally many steps, and the first has equal batches
 
 
 class BatchPlan(NamedTuple):
-    """One step of one rank."""
+    """Describes the batch that one rank loads in one step."""
 
     indices: Any  # what to ask the dataset for
     samples: int  # 0 if this rank has no batch in this step
@@ -23,7 +23,7 @@ class BatchPlan(NamedTuple):
     repeats: int = 0  # samples in it that are padding
     last: bool = False
     dropped: int = 0  # entries that `drop_last` cuts off after it
-    uneven: bool = False  # some rank has less to do in it than another
+    uneven: bool = False  # the ranks' batches differ in size in this step
     replay: bool = False  # the batch is another rank's, and must not count
     parts: Sequence[Sequence[Any]] = ()  # every rank's entries up to `end`, if it is uneven and can be cut again
     offset: int = 0  # this rank's samples in earlier steps that have the same `end`
@@ -31,7 +31,7 @@ class BatchPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """How entries become the batches of one rank."""
+    """Says how the entries of an order become the batches of one rank."""
 
     rank: int = 0
     replicas: int = 1
@@ -39,37 +39,37 @@ class Layout:
     batching: bool = True  # entries are indices that we batch; otherwise each is passed on as it is
     divisible: bool = False  # an entry is a batch sampler's batch, which can be cut
     drop_last: bool = False
-    blocks: bool = False  # ranks take runs of `width` entries, the batches of one device, instead of every n-th
-    grouped: bool = False  # the same for full steps only: the sampler may have laid out its batches
+    blocks: bool = False  # each rank takes `width` entries in a row, as one device would, instead of every n-th
+    grouped: bool = False  # as `blocks`, but only in full steps, for a sampler that may group its indices on purpose
 
     @property
     def span(self) -> int:
         return self.replicas * self.width
 
     def slice(self, rank: int, full: bool = False) -> slice:
-        """A rank's entries of one step."""
+        """Returns the slice that picks a rank's entries from those of one step, which may be ``full``."""
         if self.blocks or (self.grouped and full):
             return slice(rank * self.width, (rank + 1) * self.width)
         return slice(rank, None, self.replicas)
 
     def takes_turns(self, end: int) -> bool:
-        """Whether the ranks take every n-th sample of the step that ends at this entry, rather than a run each."""
+        """Returns whether each rank takes every n-th sample of the step that ends at entry ``end``."""
         return self.batching and not self.blocks and not (self.grouped and end % self.span == 0)
 
     def usable(self, entries: int, tail: Tail) -> int:
-        """What `drop_last` leaves: whole steps where ranks must stay level, else the whole batches of one device."""
+        """Counts the entries that `drop_last` leaves: whole steps under `Tail.PAD`, and otherwise whole batches."""
         if not self.drop_last:
             return entries
         return entries - entries % (self.span if tail is Tail.PAD else self.width)
 
     def share(self, entries: int, tail: Tail) -> int:
-        """How many entries this rank gets when ranks take every n-th."""
+        """Counts the entries that this rank gets when each rank takes every n-th."""
         usable = self.usable(entries, tail)
         return -(-usable // self.replicas) if tail is Tail.PAD else len(range(self.rank, usable, self.replicas))
 
-    def held_back(self, rest: int, tail: Tail) -> int:
-        """Full steps that are cut together with a final ``rest`` of entries, to give each rank a last batch."""
-        return int(tail is Tail.LEVEL and 0 < rest < self.replicas and self.width > 1 and not self.blocks)
+    def holds_back(self, rest: int, tail: Tail) -> bool:
+        """Returns whether the last full step is cut together with the final ``rest``, so each rank has a last batch."""
+        return tail is Tail.EQUAL_STEPS and 0 < rest < self.replicas and self.width > 1 and not self.blocks
 
     def samples(self, part: Sequence[Any]) -> int:
         if self.batching:
@@ -82,5 +82,5 @@ class Layout:
 
 
 def is_batch(entry: object) -> bool:
-    """With ``batch_size=None``, a list asks the dataset for many samples, while a tuple or string is one key."""
+    """Returns whether an entry names many samples, as a list or an array does. A tuple or string is one key."""
     return isinstance(entry, Sized) and (isinstance(entry, list) or getattr(entry, "ndim", 0) > 0)

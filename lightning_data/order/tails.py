@@ -1,4 +1,4 @@
-"""The last step of a pass, where the entries may not go round."""
+"""Cuts the last step of a pass, which may have too few entries to give all ranks equal batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle, groupby, islice
@@ -7,46 +7,46 @@ from typing import Any
 from lightning_data.order.layout import BatchPlan, Layout, Tail
 
 Parts = Sequence[Sequence[Any]]  # each rank's entries of one step
-Cut = Callable[[Parts, Layout, int], list[BatchPlan]]  # makes this rank's steps of those, given where they end
+Cut = Callable[[Parts, Layout, int], list[BatchPlan]]  # turns such parts, and their `end`, into this rank's steps
 
 
 def last_steps(
-    group: list[Any], spare: list[Any], layout: Layout, tail: Tail, start: int, dropped: int
+    group: list[Any], padding: list[Any], layout: Layout, tail: Tail, start: int, dropped: int
 ) -> list[BatchPlan]:
-    """This rank's steps over the final ``group`` of entries. Padding comes from ``spare``."""
+    """Returns this rank's steps over the final ``group`` of entries. `Tail.PAD` fills them up from ``padding``."""
     end = start + len(group)
     steps: list[BatchPlan] = []
     if tail is Tail.PAD:
         mine = layout.slice(layout.rank, full=len(group) == layout.span)
         own = group[mine]
         missing = -len(group) % (layout.span if layout.blocks else layout.replicas)
-        part = (group + spare[:missing])[mine]
+        part = (group + padding[:missing])[mine]
         steps.append(layout.step(part, end, repeats=layout.samples(part[len(own) :])))
     elif start and len(group) > layout.span:
         # Ranks without an entry of the last step keep one back from the step before.
         own = group[layout.slice(layout.rank)]
         steps += [
-            step_over(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),
+            step_from_group(group, layout, end)._replace(indices=own[:-1], samples=len(own) - 1),
             layout.step(own[-1:], end, offset=len(own) - 1),
         ]
     else:
         size = layout.width - 1 if len(group) > layout.span else opening_size(len(group), layout, tail)
         if opening := 0 if start else size * layout.replicas:
             steps.append(layout.step(group[:opening][layout.slice(layout.rank)], end))
-        steps.append(step_over(group[opening:], layout, end)._replace(offset=opening // layout.replicas))
+        steps.append(step_from_group(group[opening:], layout, end)._replace(offset=opening // layout.replicas))
     steps[-1] = steps[-1]._replace(last=True, dropped=dropped)
     return steps
 
 
 def opening_size(entries: int, layout: Layout, tail: Tail) -> int:
-    """A pass of one uneven step opens with equal batches of this size, which show whether the step communicates."""
+    """Returns the batch size of the opening step, or 0 for none. Only a pass of one uneven step can have one."""
     each, odd = divmod(entries, layout.replicas)
-    if tail is not Tail.LEVEL or not odd or entries > layout.span or layout.blocks or not layout.batching:
+    if tail is not Tail.EQUAL_STEPS or not odd or entries > layout.span or layout.blocks or not layout.batching:
         return 0
-    return max(each - 2, min(each, 2))  # batches of one trip users' `squeeze()`
+    return max(each - 2, min(each, 2))  # avoids batches of one sample, which break users' `squeeze()`
 
 
-def step_over(group: list[Any], layout: Layout, end: int) -> BatchPlan:
+def step_from_group(group: list[Any], layout: Layout, end: int) -> BatchPlan:
     parts = [group[layout.slice(rank)] for rank in range(layout.replicas)]
     if len({layout.samples(part) if layout.divisible else len(part) for part in parts}) == 1:
         return layout.step(parts[layout.rank], end)
@@ -54,7 +54,7 @@ def step_over(group: list[Any], layout: Layout, end: int) -> BatchPlan:
 
 
 def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
-    """Slices that cut batches of these sizes so that each is either whole or empty in every slice."""
+    """Yields consecutive slices, such that a batch of any of these sizes either fills a slice or is absent from it."""
     done = 0
     for size in sorted(set(sizes) - {0}):
         yield slice(done, size)
@@ -62,7 +62,7 @@ def equal_cuts(sizes: Sequence[int]) -> Iterator[slice]:
 
 
 def cut_again(steps: Iterable[BatchPlan], layout: Layout, cut: Cut) -> Iterator[BatchPlan]:
-    """Replaces each uneven step, and what else was cut from its entries."""
+    """Replaces each uneven step, and the later steps with the same ``end``, by those that ``cut`` makes."""
     for _, alike in groupby(steps, key=lambda step: step.end):
         old = list(alike)
         first = next((i for i, step in enumerate(old) if step.parts), None)
@@ -75,7 +75,7 @@ def cut_again(steps: Iterable[BatchPlan], layout: Layout, cut: Cut) -> Iterator[
 
 
 def align(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
-    """Steps with equal batches on all ranks, in which each sample counts once: ranks without any replay another's."""
+    """Cuts an uneven step into steps with equal batches. A rank that has run out of samples replays another's."""
     if layout.divisible:
         parts = [part[0] if part else [] for part in parts]
     sizes = [len(part) for part in parts]
@@ -90,7 +90,7 @@ def align(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
 
 
 def fill(parts: Parts, layout: Layout, end: int) -> list[BatchPlan]:
-    """Steps in which short parts are filled up with repeats."""
+    """Returns this rank's steps, after filling its part up to the longest with repeats from that one."""
     own, longest = parts[layout.rank], max(parts, key=len)
     full = [*own, *islice(cycle(longest), len(longest) - len(own))]
     steps = []

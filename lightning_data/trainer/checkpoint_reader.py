@@ -8,13 +8,11 @@ import torch
 from lightning_data.checkpoint.format import RankRecord, ResumePhase, RunRecord
 from lightning_data.checkpoint.random_state import RandomState
 from lightning_data.connector.runner import SavedStage, StageRunner
-from lightning_data.loaders.context import Stage
+from lightning_data.loaders.context import FIT_STAGES, Stage
 from lightning_data.loaders.prepared import step_size
 from lightning_data.randomness.generators import restore_all
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
-
-_STAGES: tuple[Stage, ...] = ("train", "val")
 
 
 class CheckpointReader:
@@ -31,7 +29,7 @@ class CheckpointReader:
     def seeds(self, fresh: Mapping[Stage, RunSeeds]) -> dict[Stage, RunSeeds]:
         """Returns the stored seeds. A rank without a record keeps its ``fresh`` one, unless all ranks had the same."""
         found = {}
-        for stage in _STAGES:
+        for stage in FIT_STAGES:
             if (shared := self.record["seeds"].get(stage)) is not None:
                 own = self.rank["seeds"][stage]
                 own = own if self._own or own == shared else fresh[stage].own

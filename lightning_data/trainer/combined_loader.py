@@ -93,7 +93,7 @@ class LoadersMixin(CombinedLoaderBase):
         self._iterables, self._flattened = tree_unflatten(loaders, self._spec), loaders
 
     def hide_once(self) -> None:
-        """Hides the members from the loop's next look, in which it would call ``set_epoch`` a second time."""
+        """Makes the next read of `flattened` empty, or Lightning's loop would call ``set_epoch`` a second time."""
         self._hidden = True
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Brings a Trainer to a checkpoint's point.
+"""Brings a Trainer to the point in training at which a checkpoint was saved.
 
 Lightning's restart logic changes in most releases, so it is bypassed: the counters are set to the start of the
 epoch, its flags are cleared, and the position is applied once the epoch has started.
@@ -17,7 +17,7 @@ from lightning_data.checkpoint.format import ResumePhase, RunRecord
 from lightning_data.checkpoint.kept_state import checkpointed_state_kept
 from lightning_data.checkpoint.step_outputs import empty_attributes
 from lightning_data.connector.runner import StageRunner
-from lightning_data.loaders.context import Stage
+from lightning_data.loaders.context import FIT_STAGES, Stage
 from lightning_data.loaders.position import Position
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_dataset, is_generator, is_sampler, is_torch_loader, may_hold_data
@@ -50,8 +50,7 @@ class TrainerRestorer:
         self._random = reader.random()
         self._kept: dict[str, set[int]] = {}  # for a stage that is due for a reload, the ids of parts that outlive it
         self._lost_metrics: list[str] = []
-        stages: tuple[Stage, ...] = ("train", "val")
-        run.seeds.settled.update(reader.seeds({stage: run.seeds.of(stage, run.ranks) for stage in stages}))
+        run.seeds.settled.update(reader.seeds({stage: run.seeds.of(stage, run.ranks) for stage in FIT_STAGES}))
         adapter.set_counters(reader.epoch, record["total_batches"], record["logged_steps"])
         fit._combined_loader_states_to_load = []
         # Lightning resets these at an epoch's start.

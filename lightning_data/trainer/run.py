@@ -80,7 +80,7 @@ class Run:
 
     def context(self, stage: Stage, name: str, index: int, place: Placement, pad: bool, **details: Any) -> Context:
         """Returns the context of a stage's loader. Without ``pad``, each sample comes once."""
-        uneven_tail = Tail.RAGGED if stage == "predict" else Tail.LEVEL
+        uneven_tail = Tail.RAGGED if stage == "predict" else Tail.EQUAL_STEPS
         return Context(
             stage,
             name,

@@ -9,19 +9,18 @@ import torch
 from lightning_data.checkpoint import envelope
 from lightning_data.checkpoint.format import RankRecord, ResumePhase, RunRecord
 from lightning_data.checkpoint.tracker import ResumePoint, Tracker
-from lightning_data.loaders.context import Stage
+from lightning_data.loaders.context import FIT_STAGES
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.loader_hooks import loader_hooks_of
 
 _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
-_STAGES: tuple[Stage, ...] = ("train", "val")
 
 
 def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[str, Any]:
     """Returns our part of a checkpoint. With ``gather`` it is a collective, and every rank gets the whole."""
     trainer, run, point = adapter.trainer, adapter.run, tracker.now()
-    seeds = {str(stage): run.seeds.settled.get(stage) or run.seeds.latest() for stage in _STAGES}
+    seeds = {str(stage): run.seeds.settled.get(stage) or run.seeds.latest() for stage in FIT_STAGES}
     own, counters = _rank_record(adapter, tracker, point, seeds), point.counters
     cause = "exception" if trainer.interrupted else None
     if not (cause or gather) and adapter.running and point.phase.inside_epoch and _interrupts_step(adapter):

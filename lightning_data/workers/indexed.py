@@ -1,4 +1,4 @@
-"""The iterator over indexable data."""
+"""Defines the iterator over indexable data, which chooses the servers that load its requests."""
 
 import threading
 from collections import deque
@@ -56,10 +56,12 @@ class IndexedLoaderIter(RankLoaderIter):
         return f"batch {pending[0].number} ({name_samples(pending[0].indices)})" if pending else super().waiting_for()
 
 
-def _requests(link: LoaderPass, arrays: bool, threaded_workers: int) -> Iterator[FetchRequest]:
-    assert link.requests is not None
-    requests = link.requests(arrays)
-    return with_settings(_with_following(requests, threaded_workers) if threaded_workers else requests, link.settings)
+def _requests(loader_pass: LoaderPass, arrays: bool, threaded_workers: int) -> Iterator[FetchRequest]:
+    assert loader_pass.requests is not None
+    requests = loader_pass.requests(arrays)
+    if threaded_workers:
+        requests = _with_following(requests, threaded_workers)
+    return with_settings(requests, loader_pass.settings)
 
 
 def _with_following(requests: Iterator[FetchRequest], workers: int) -> Iterator[FetchRequest]:

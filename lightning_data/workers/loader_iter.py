@@ -28,7 +28,7 @@ class RankLoaderIter(LoaderIterator):
         vars(self._loader).pop(MAKE_ITERATOR, None)
         self._config, self._next_pass, self._static = config, next_pass, static
         self.lifetime = choose_lifetime(loader, config.reuses_one_iterator, static)
-        self._link = LoaderPass()
+        self._loader_pass = LoaderPass()
         self._due = True  # a new pass begins with the next batch
         self._num_yielded = 0
         self._failure: Exception | None = None
@@ -41,8 +41,8 @@ class RankLoaderIter(LoaderIterator):
     def start(self) -> None:
         self._due, self._num_yielded, self._failure = False, 0, None
         try:
-            self._link = self._next_pass()
-            self._server.begin(self._link, self._requests_of(self._link))
+            self._loader_pass = self._next_pass()
+            self._server.begin(self._loader_pass, self._requests_of(self._loader_pass))
         except Exception as error:
             self._failure = error  # the first batch raises it, since XLA's wrapper waits for ever if `iter` does
 
@@ -56,11 +56,11 @@ class RankLoaderIter(LoaderIterator):
         except StopIteration:
             raise
         except Exception as error:
-            self._link.results.error = error
+            self._loader_pass.results.error = error
             raise
         delivery = result if type(result) is Delivery else Delivery(result)
         self._num_yielded += 1
-        self._link.results.add(delivery)
+        self._loader_pass.results.add(delivery)
         return delivery.batch
 
     def _labelled_next(self) -> Any:

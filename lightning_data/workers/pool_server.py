@@ -32,9 +32,9 @@ class PoolServer(Server):
         self._pool: Pool | None = None
         self._taken = 0  # results of this pass, which tells new workers whose turn it is
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         self.pending.clear()
-        self._link, self._requests, self._taken = link, requests, 0
+        self._loader_pass, self._requests, self._taken = loader_pass, requests, 0
         if self._pool is not None and self._pool.failed:
             return
         if self._pool is None or self._lifetime is Lifetime.ONE_PASS:
@@ -43,9 +43,9 @@ class PoolServer(Server):
             self._pool.discard()
             self._fill(self._pool)
 
-    def go_on(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def go_on(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         """Keeps the pending requests, and lets these follow them."""
-        self._link, self._requests = link, requests
+        self._loader_pass, self._requests = loader_pass, requests
         if self._pool is not None and not self._pool.failed:
             self._fill(self._pool)
 
@@ -85,7 +85,7 @@ class PoolServer(Server):
         if sys.platform == "linux":
             receiver = receiver or Receiver(self._config.feed)
         self._pool = Pool(self._new_job(), self._pool_settings(), receiver)
-        self._pool.begin_pass(self._link.settings, self._taken)
+        self._pool.begin_pass(self._loader_pass.settings, self._taken)
         for request in self.pending:
             self._pool.send(request)
         self._fill(self._pool)
@@ -95,13 +95,13 @@ class PoolServer(Server):
         # Workers may split a stream by sharing a file's offset. Under `shard`, each must read all of it.
         shares_offsets = isinstance(self._loader.dataset, IterableDataset) and wrap_init is None
         return (RenewingJob if self._lifetime is Lifetime.RENEWED else WorkerJob)(
-            self._make_fetcher(self._link.listeners, self._link.settings),
+            self._make_fetcher(self._loader_pass.listeners, self._loader_pass.settings),
             wrap_init(init) if init and wrap_init else init,
             [] if shares_offsets else read_only_files(),
         )
 
     def _pool_settings(self) -> PoolSettings:
-        loader, settings, fast_paths = self._loader, self._link.settings, self._config.options.fast_paths
+        loader, settings, fast_paths = self._loader, self._loader_pass.settings, self._config.options.fast_paths
         return PoolSettings(
             context=worker_context(loader.multiprocessing_context, fast_paths),
             workers=loader.num_workers,

@@ -31,7 +31,7 @@ class Server(ABC):
     pending: deque[FetchRequest]  # the requests that it has read, and not yet answered
 
     @abstractmethod
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         """Begins a pass, and drops what is left of the one before."""
 
     @abstractmethod
@@ -55,8 +55,8 @@ class ServerWrapper(Server):
     def __init__(self, inner: Server) -> None:
         self.inner, self.pending = inner, inner.pending
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
-        self.inner.begin(link, requests)
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+        self.inner.begin(loader_pass, requests)
 
     def take(self) -> tuple[FetchRequest, Any]:
         return self.inner.take()
@@ -77,9 +77,9 @@ class InlineServer(Server):
         self._requests: Iterator[FetchRequest] = iter(())
         self._fetcher: Fetcher | None = None
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         self.stop()
-        self._requests, self._fetcher = requests, self._make_fetcher(link.listeners, link.settings)
+        self._requests, self._fetcher = requests, self._make_fetcher(loader_pass.listeners, loader_pass.settings)
         self._pins = self._loader.pin_memory and can_pin()
 
     def take(self) -> tuple[FetchRequest, Any]:
@@ -105,10 +105,10 @@ class ReplaceDeadWorkers(ServerWrapper):
         super().__init__(inner)
         self._config = config
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         self._deaths = DeathCount(self._config)
         try:
-            self.inner.begin(link, requests)
+            self.inner.begin(loader_pass, requests)
         except WorkerDiedError as death:
             death.request = None  # it belongs to the pass before
             warnings.warn(self._deaths.add(death), stacklevel=1)

@@ -40,8 +40,8 @@ class StreamLoaderIter(RankLoaderIter):
         return ReplaceDeadWorkers(server, config), _requests
 
 
-def _requests(link: LoaderPass) -> Iterator[FetchRequest]:
-    return with_settings((FetchRequest(None, 0, number) for number in count()), link.settings)
+def _requests(loader_pass: LoaderPass) -> Iterator[FetchRequest]:
+    return with_settings((FetchRequest(None, 0, number) for number in count()), loader_pass.settings)
 
 
 class ReadStream(ServerWrapper):
@@ -55,16 +55,16 @@ class ReadStream(ServerWrapper):
         self._name, self._workers = name, workers
         self._first: int | None = None  # a fingerprint of the pass's first batch
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
-        self._link, self._delivered = link, 0
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+        self._loader_pass, self._delivered = loader_pass, 0
         self._read_from_start(requests)
 
     def _read_from_start(self, requests: Iterator[FetchRequest]) -> None:
-        readers, start = self._workers or 1, self._link.settings.start
+        readers, start = self._workers or 1, self._loader_pass.settings.start
         self._states = list(start.workers) if start else [WorkerState()] * readers
         self._reading = set(range(readers))
         self._behind = self._delivered  # batches that must be read again
-        self.inner.begin(self._link, requests)
+        self.inner.begin(self._loader_pass, requests)
 
     def take(self) -> tuple[FetchRequest, Any]:
         try:
@@ -74,7 +74,7 @@ class ReadStream(ServerWrapper):
             death.request, death.where = None, f" before batch {self._delivered} of the stream"
             if isinstance(death, WorkerTimeoutError):  # as in torch, since reading it all again would only take longer
                 raise RuntimeError(f"In {self._name}, {death}{death.where}. {death.cure}") from death
-            self._read_from_start(_requests(self._link))
+            self._read_from_start(_requests(self._loader_pass))
             raise
         if self._workers and not self._delivered:
             self._first = fingerprint(delivery.batch, sampled=True)
@@ -104,5 +104,5 @@ class ReadStream(ServerWrapper):
                     after = StreamState(tuple(self._states), (worker + 1) % len(self._states))
                     return request, Delivery(batch, samples, after, sources)
                 if not self._behind:
-                    self._link.results.dropped += samples
+                    self._loader_pass.results.dropped += samples
         raise StopIteration

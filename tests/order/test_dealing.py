@@ -58,7 +58,7 @@ def test_full_steps_hold_the_samples_of_one_device(size, replicas, width, drop_l
     sizes,
     ranks,
     widths,
-    st.sampled_from([Tail.RAGGED, Tail.LEVEL]),
+    st.sampled_from([Tail.RAGGED, Tail.EQUAL_STEPS]),
     st.booleans(),
     st.sampled_from([None, align, fill]),
 )
@@ -75,7 +75,7 @@ def test_evaluation_counts_each_sample_once(size, replicas, width, tail, blocks,
 def test_whole_batches_are_aligned_in_every_step(lengths, replicas):
     ids = iter(range(100))
     batches = [list(islice(ids, length)) for length in lengths]
-    dealt = all_ranks(batches, replicas, Tail.LEVEL, cut=align, batching=False, divisible=True)
+    dealt = all_ranks(batches, replicas, Tail.EQUAL_STEPS, cut=align, batching=False, divisible=True)
     assert sorted(counted(dealt)) == list(range(sum(lengths)))
     assert len({tuple(step.samples for step in steps) for steps in dealt}) == 1
 

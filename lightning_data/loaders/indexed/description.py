@@ -1,4 +1,4 @@
-"""What is known of a loader over indexable data without reading it. `IndexedLoader` adds the reading."""
+"""Describes what is known of a loader over indexable data without reading it. `IndexedLoader` adds the reading."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class IndexedDescription(PreparedLoader):
         return self.order.source.sampler
 
     def length(self) -> int | None:
-        """Returns the steps of its order. The loader's own length also counts an opening step."""
+        """Returns the number of steps without an opening step, which ``len`` of the rank's copy does count."""
         own = super().length()
         return 1 if own == 2 and self.passes.shows_opening else own
 
@@ -62,12 +62,12 @@ class IndexedDescription(PreparedLoader):
 
     @property
     def pads_avoidably(self) -> bool:
-        """A `DistributedSampler` with its own ``__iter__`` does more than split, so leaving it out is no cure."""
+        """Whether the user can avoid padding. A `DistributedSampler` with its own ``__iter__`` cannot be left out."""
         return self.order.distributed_sampler is None or has_torch_iter(self.order.distributed_sampler)
 
     @property
     def leaves_out(self) -> bool:
-        """Whether batches may come smaller than the order has them, or not at all, for their bad samples."""
+        """Whether bad samples are left out, so that a batch may be smaller than planned, or missing."""
         return self.copy.config.leaves_out_bad_samples
 
     def has_opening(self) -> bool:
@@ -78,7 +78,7 @@ class IndexedDescription(PreparedLoader):
         return (self.passes.entries(), self.order.layout) if known else None
 
     def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
-        """Returns what makes the next epoch's pass, if workers may load that early.
+        """Returns a function that predicts the next epoch's pass, or None if workers may not load it early.
 
         A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
         """

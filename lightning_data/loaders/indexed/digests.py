@@ -11,7 +11,7 @@ from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in
 
-_MANY, _SAMPLE = 2**16, 2**12  # of more than so many indices, about so many are digested
+_MANY, _SAMPLE = 2**16, 2**12  # of more than `_MANY` indices, only about `_SAMPLE` are digested
 
 
 def digests_of(dataset: object, seeds: LoaderSeeds) -> dict[str, Any]:

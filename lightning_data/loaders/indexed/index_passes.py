@@ -20,7 +20,7 @@ from lightning_data.workers.config import LoaderPass, PassSettings
 
 
 class IndexPasses(Passes):
-    """The part of an indexable loader that changes: the epoch that its samplers are in.
+    """Makes an indexable loader's passes, and holds its changing state: the epoch and seeds of its samplers.
 
     The user's code sees that epoch through the rank's copy, in ``len`` and in its stand-in for the sampler, and may set
     another there. A position takes it along from `take_seeds`, and from then on depends on nothing here.
@@ -30,11 +30,11 @@ class IndexPasses(Passes):
         super().__init__(listeners)
         self.order, self.seeds, self.tail = order, seeds, order.context.tail
         self.hides_states = overrides_get_iterator(loader)  # such a loader saves its samplers, whose position is ours
-        self._context, self._decoy = order.context, loader.sampler
+        self._context, self._loader_sampler = order.context, loader.sampler
         self._samplers = EpochListeners(order.context.epoch_calls)
-        self._samplers.watch(samplers_in(self._decoy, order.source.whole))
+        self._samplers.watch(samplers_in(self._loader_sampler, order.source.whole))
         self._evaluates = order.context.stage in ("val", "test") and not overrides_iter(loader)
-        self._spares = 0  # such passes since the epoch began
+        self._extra_passes = 0  # calls of `extra_pass` since the epoch began
         self._runs_on = False
         order.seed_our_samplers(order.sampler, seeds, 0)
 
@@ -63,8 +63,8 @@ class IndexPasses(Passes):
     def start_epoch(self, epoch: int) -> None:
         calls = self._context.epoch_calls
         if not self._runs_on:
-            self._spares = 0
-        self._samplers.watch(samplers_in(self._decoy, self.order.source.whole))
+            self._extra_passes = 0
+        self._samplers.watch(samplers_in(self._loader_sampler, self.order.source.whole))
         calls.epoch_starts([self, *self._samplers.parts])
         if calls.of_user(self) is None:
             self._call_set_epoch(epoch, by_user=False)
@@ -89,7 +89,7 @@ class IndexPasses(Passes):
         return replace(seeds, sampler=seeds.sampler._replace(epoch=epoch, by_user=True))
 
     def take_seeds(self) -> EpochSeeds:
-        """Returns the seeds for the epoch's position. What ``set_epoch`` has drawn counts for that one alone."""
+        """Returns the seeds for the epoch's position, and forgets the random states that ``set_epoch`` has left."""
         seeds = self.with_users_epoch(self.seeds)
         self.seeds = replace(self.seeds, sampler=SamplerStart(self.seeds.sampler.epoch))
         return seeds
@@ -130,25 +130,25 @@ class IndexPasses(Passes):
         key = seeds.for_batches(context.rank, epoch, at.cycle)
         return settings, IndexQueue(dealt.plans, key, at.batches, self.order.is_computed, followed)
 
-    def _unfollowed(self, dealt: DealtPass, at: Position) -> LoaderPass:
+    def _untracked_pass(self, dealt: DealtPass, at: Position) -> LoaderPass:
         settings, queue = self.settings_and_queue(dealt, at, followed=False)
         return LoaderPass(settings, self.listeners.parts, queue.requests)
 
     def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
         """Returns a later epoch's pass, as it will be unless the user changes something."""
         seeds = replace(seeds, sampler=SamplerStart(epoch))
-        return self._unfollowed(self.order.deal_whole(seeds, 0, tail, on_a_copy=True), Position(epoch, seeds=seeds))
+        return self._untracked_pass(self.order.deal_whole(seeds, 0, tail, on_a_copy=True), Position(epoch, seeds=seeds))
 
     def take(self) -> LoaderPass:
-        return self.spare() if self._runs_on else super().take()
+        return self.extra_pass() if self._runs_on else super().take()
 
-    def spare(self) -> LoaderPass:
-        """Returns a pass for the user's own iteration. Beside the Trainer's evaluation it is padded, as on stock."""
+    def extra_pass(self) -> LoaderPass:
+        """Returns a pass for the user's own iteration. That of a Trainer's evaluation loader is padded, as on stock."""
         opens, pads = self.shows_opening, self._evaluates and not self._context.own_loop
         seeds = replace(self.seeds, sampler=SamplerStart(0)) if self._runs_on else self.with_users_epoch(self.seeds)
-        at = Position(seeds.sampler.epoch, -self._spares, seeds=seeds)
-        self._spares += 1
+        at = Position(seeds.sampler.epoch, -self._extra_passes, seeds=seeds)
+        self._extra_passes += 1
         dealt = self.order.deal_whole(seeds, at.cycle, Tail.PAD if pads and not opens else self.tail)
         if pads and opens:
             dealt = dealt._replace(plans=cut_again(dealt.plans, self.order.layout, fill))
-        return self._unfollowed(dealt, at)
+        return self._untracked_pass(dealt, at)

@@ -16,7 +16,7 @@ _AHEAD = 64  # steps of a computed order that are made at a time; a user's sampl
 
 
 class IndexQueue:
-    """Queues batch plans. ``key`` seeds the batches, counted from ``number``. Plans are kept only if ``followed``."""
+    """Turns plans into requests, seeded by ``key`` and numbered from ``number``. If ``followed``, plans are kept."""
 
     def __init__(self, plans: Iterable[BatchPlan], key: int, number: int, computed: bool, followed: bool) -> None:
         self.key = key

@@ -15,7 +15,7 @@ class IndexSource:
     """Names the objects from which a DataLoader takes its indices."""
 
     slot: str  # the attribute that torch iterates: "batch_sampler" or "sampler"
-    whole: Any  # one pass of what torch would iterate
+    whole: Any  # the sampler or batch sampler in that slot, without an endless wrapper around it
     batcher: Any  # `whole`, if it only groups the indices of an inner sampler
     repeater: tuple[Any, str] | None  # an endless wrapper, and its attribute that holds `whole`
 
@@ -39,7 +39,7 @@ def index_source(loader: DataLoader[Any]) -> IndexSource:
     return IndexSource(slot, whole, whole if plain else None, repeater)
 
 
-def _tried(wrapper: Any, replacements: dict[str, Any], count: int) -> list[Any] | None:
+def _try_with(wrapper: Any, replacements: dict[str, Any], count: int) -> list[Any] | None:
     """Returns the first things that a copy of the wrapper yields over made-up contents, or None if it raises."""
     try:
         twin = trial_copy(wrapper, None, [getattr(wrapper, name) for name in replacements])
@@ -52,7 +52,7 @@ def _tried(wrapper: Any, replacements: dict[str, Any], count: int) -> list[Any] 
 def _only_groups(batcher: BatchSampler) -> bool:
     size = batcher.batch_size
     indices = list(range(2 * size))
-    return _tried(batcher, {"sampler": indices}, 3) == [indices[:size], indices[size:]]
+    return _try_with(batcher, {"sampler": indices}, 3) == [indices[:size], indices[size:]]
 
 
 def _repeated_attribute(wrapper: Any) -> str | None:
@@ -61,6 +61,6 @@ def _repeated_attribute(wrapper: Any) -> str | None:
         return None
     for name, value in vars(wrapper).items():
         if is_sampler(value) or type(value) is list:
-            if _tried(wrapper, {name: [[0], [1]]}, 7) == [[0], [1]] * 3 + [[0]]:
+            if _try_with(wrapper, {name: [[0], [1]]}, 7) == [[0], [1]] * 3 + [[0]]:
                 return name
     return None

@@ -1,4 +1,4 @@
-"""A rank's copy of a DataLoader over indexable data."""
+"""Defines a rank's copy of a DataLoader over indexable data."""
 
 from typing import Any
 

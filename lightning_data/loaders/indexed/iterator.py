@@ -1,4 +1,4 @@
-"""A pass that follows an order: each step is one batch, so it can begin anywhere and knows where it ends."""
+"""Iterates a pass in which each step of the order is one batch, so that it can begin anywhere and knows its end."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from lightning_data.workers.config import LoaderPass, PassResults
 
 
 class OrderIterator(BatchIterator):
-    """What the iterators over an order have in common: they request its steps, and account for each batch."""
+    """Requests an order's steps and counts each batch, for `IndexedIterator` and `SubclassIterator`."""
 
     _keeps_deliveries = False
 
@@ -91,8 +91,8 @@ class OrderIterator(BatchIterator):
         sources = () if mixer is None or plan.indices is None else mixer._sources_of(plan.indices)
         return Batch(data, plan.samples, self._position, last, repeats, plan, sources, rows)
 
-    def _has_gone(self, number: int) -> bool:
-        """Whether the loader has passed over this batch, since all its samples are bad."""
+    def _was_left_out(self, number: int) -> bool:
+        """Returns whether the loader has left this batch out, since all its samples are bad."""
         return (repair := self._results.repairs.get(number)) is not None and not repair.indices
 
     def _count_end(self, plan: BatchPlan) -> None:
@@ -142,7 +142,7 @@ class IndexedIterator(OrderIterator):
         self._lazy = not eager and steps is not None
         self._most = length if length is not None and steps is not None and length < steps else None
         self._deal(order.deal(position, self._tail, lazy=self._lazy))
-        self.reads_ahead = loader.leaves_out  # its last batch may go
+        self.reads_ahead = loader.leaves_out  # its last batch may be left out
         self.equal_steps = (options.ranks.size == 1 or self._compare(options.ranks)) and not loader.leaves_out
 
     def _compare(self, ranks: Ranks) -> bool:
@@ -171,12 +171,14 @@ class IndexedIterator(OrderIterator):
         if not self._has_batch():
             raise StopIteration
         if not self._reader.started:
-            with SeededRng(self._reader.link.settings.seed):  # for a strategy's wrapper that draws a seed of its own
+            with SeededRng(
+                self._reader.loader_pass.settings.seed
+            ):  # for a strategy's wrapper that draws a seed of its own
                 self._reader.start()
         try:
             data = self._reader.read()
         except StopIteration:
-            if self._pass_over_gone() and not self._has_batch():
+            if self._skip_left_out() and not self._has_batch():
                 raise
             raise RuntimeError(
                 f"`{type(self._loader.outer).__name__}` ended after {self._position.batches} batches of"
@@ -184,7 +186,7 @@ class IndexedIterator(OrderIterator):
                 " yields."
             ) from None
         if self._results.repairs:
-            self._pass_over_gone()
+            self._skip_left_out()
         plan, rows = self._advance()
         last = plan.last or self._position.batches == self._most or not (self._lazy or self._has_batch())
         return self._batch(data, plan, rows, last)
@@ -194,11 +196,11 @@ class IndexedIterator(OrderIterator):
         self._position = Position(before.epoch, before.cycle, before.batches + 1, plan.end, *before[4:])
         return self._as_loaded(plan, before.batches)
 
-    def _pass_over_gone(self) -> bool:
-        any_gone = self._has_gone(self._position.batches)
-        while self._has_gone(self._position.batches):
+    def _skip_left_out(self) -> bool:
+        any_left_out = self._was_left_out(self._position.batches)
+        while self._was_left_out(self._position.batches):
             self._advance()
-        return any_gone
+        return any_left_out
 
     def skip(self) -> BatchPlan:
         plan = self._queue.advance()

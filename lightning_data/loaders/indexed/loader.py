@@ -1,4 +1,4 @@
-"""A loader over indexable data: its epochs, its passes, and how it gets back to a saved position."""
+"""Defines `IndexedLoader`, which starts epochs, opens passes and returns to a saved position in indexable data."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -124,7 +124,7 @@ class IndexedLoader(IndexedDescription):
         if before == now or (saved.is_global and self.is_global and self.order.distributed_sampler is None):
             return position
         if type(self.order.sampler) is DistributedSampler and position.entries * before % now == 0:
-            return position._replace(entries=position.entries * before // now, head=None)  # its ranks take turns too
+            return position._replace(entries=position.entries * before // now, head=None)  # it also deals in turns
         return None
 
     def catch_up(self, position: Position) -> None:

@@ -51,5 +51,5 @@ def chunks_of(order: Order, size: int = 2**13) -> Iterator[Indices]:
 
 
 def has_torch_iter(sampler: object) -> bool:
-    """Returns whether torch wrote its ``__iter__``: then neighbours mean nothing, and passes are independent."""
+    """Returns whether a sampler's ``__iter__`` is torch's, which groups no indices and has independent passes."""
     return str(getattr(getattr(type(sampler), "__iter__", None), "__module__", "")).startswith("torch.utils.data.")

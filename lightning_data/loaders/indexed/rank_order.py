@@ -1,4 +1,4 @@
-"""The global order of one indexable loader, and this rank's share of it.
+"""Describes the global order of one indexable loader, and deals this rank's share of it.
 
 A `RankOrder` never changes. The epoch and its seeds come with each call, so one position always gives the same steps.
 """
@@ -33,14 +33,14 @@ from lightning_data.order.layout import BatchPlan, Layout, Tail, is_batch
 from lightning_data.order.tails import opening_size
 from lightning_data.workers.errors import plain_index
 
-_PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # what ranks compare
+_PREFIX_INDICES, _PREFIX_BATCHES = 1024, 16  # how much of an order's beginning the ranks compare
 _HEAD = 8  # entries by which a resumed pass is recognised
-_CYCLE_EPOCHS = 1_000_003
-_COMPARABLE = 10**6
+_CYCLE_EPOCHS = 1_000_003  # added to the sampler's epoch for each further pass of a cycled loader
+_COMPARABLE = 10**6  # the most entries that `_only_reorders` compares
 
 
 class DealtPass(NamedTuple):
-    """This rank's steps of one pass."""
+    """Holds this rank's steps of one pass."""
 
     plans: Iterator[BatchPlan]
     head: int | None = None  # a digest of the order's first entries, if a sampler draws them
@@ -132,7 +132,7 @@ class RankOrder:
         return any(isinstance(part, Iterator) or not (is_stateless(part) or isinstance(part, plain)) for part in parts)
 
     def is_known_ahead(self, seeds: EpochSeeds) -> bool:
-        """Whether a later epoch's order can be made without running code of the user's."""
+        """Returns whether a later epoch's order can be made without running code of the user's."""
         return self.is_computed or (not seeds.held and all(map(is_stateless, samplers_in(self.sampler))))
 
     # How long it is.
@@ -146,20 +146,20 @@ class RankOrder:
         return None if entries is None else count_steps(max(entries - start, 0), self.layout, tail)
 
     def has_opening(self, seeds: EpochSeeds, tail: Tail) -> bool:
-        """Whether a pass takes one step more than `steps` says. See `opening_size`."""
-        entries = self.entries(seeds) if tail is Tail.LEVEL else None
+        """Returns whether a pass has an opening step, which `steps` does not count."""
+        entries = self.entries(seeds) if tail is Tail.EQUAL_STEPS else None
         return entries is not None and bool(opening_size(entries, self.layout, tail))
 
     # Running its sampler.
 
     def call_set_epoch(self, samplers: list[Any], seeds: EpochSeeds, epoch: int, by_user: bool) -> SamplerStart:
-        """Calls it under the random states of the epoch's first pass, which goes on from what the call has drawn."""
+        """Calls ``set_epoch`` under the first pass's random states, and returns those that the pass starts with."""
         run = self._new_run(self.sampler, replace(seeds, sampler=SamplerStart(epoch)), 0)
         self._call_set_epoch(run, samplers, 0 if self.context.overfit and not by_user else epoch)
         return run.as_start(epoch)
 
     def _call_set_epoch(self, run: SamplerRun, samplers: list[Any], epoch: int) -> None:
-        """In evaluation our own samplers stay in epoch 0, so that validations compare like with like."""
+        """Calls ``set_epoch`` on the samplers. In evaluation ours stay in epoch 0, so that validations are alike."""
         listeners, calls = list(filter(follows_epochs, samplers)), self.context.epoch_calls
         fixed = [each for each in listeners if isinstance(each, SeededSampler) and self.context.stage != "train"]
         if listeners:
@@ -208,7 +208,7 @@ class RankOrder:
         return digest(lean=False)
 
     def _reshuffles_by_epoch(self, seeds: EpochSeeds) -> bool:
-        """Whether a made-up epoch gives a cycled loader a new order and changes nothing else, as for a curriculum."""
+        """Returns whether a cycled loader may get a made-up epoch: it must only reorder, unlike a curriculum."""
         if (epoch := seeds.sampler.epoch) not in self._reshuffles:
             others = (part for part in samplers_in(self.source.whole) if not isinstance(part, SeededSampler))
             listens = any(map(follows_epochs, others)) and not self.context.overfit  # ours get a new seed
@@ -248,7 +248,7 @@ class RankOrder:
         return DealtPass(deal(order, layout, tail, start, length), digest, run, spares)
 
     def deal_whole(self, seeds: EpochSeeds, cycle: int, tail: Tail, on_a_copy: bool = False) -> DealtPass:
-        """Returns all steps of a pass that no position follows: a spare one, or a guess that is made ``on_a_copy``."""
+        """Returns all steps of a pass that has no position: an extra pass, or a guess that is made ``on_a_copy``."""
         if self.is_computed:
             return self._deal_computed(seeds, cycle, tail, 0)
         run = self._trial_run(seeds, seeds.sampler.epoch) if on_a_copy else self._new_run(self.sampler, seeds, cycle)

@@ -14,7 +14,7 @@ from lightning_data.randomness.global_rng import IsolatedRng, rng_lock
 
 
 class SamplerRun:
-    """One pass of a sampler, under private states of the global generators and of those that it holds."""
+    """Runs one pass of a sampler, under private states of the global generators and of those that it holds."""
 
     def __init__(self, sampler: Any, key: int, held: BorrowedGenerators) -> None:
         self._sampler, self._rng, self.held = sampler, IsolatedRng(key), held
@@ -42,7 +42,7 @@ class SamplerRun:
     def entries(self, chunk: int, most: int | None = None) -> Iterator[Any]:
         """Yields the sampler's entries up to its length. ``most`` bounds `asked`, to repeat an earlier pass."""
         length = self.length()
-        source = self._asking()
+        source = self._counted_entries()
         while not self.finished and (most is None or self.asked < most):
             # At its length the sampler is asked once more, so that what follows its last `yield` runs.
             wanted = chunk if length is None else min(chunk, length + 1 - self.asked)
@@ -53,14 +53,14 @@ class SamplerRun:
             self.finished = beyond or len(drawn) < wanted
             yield from drawn[: wanted - 1] if beyond else drawn
 
-    def _asking(self) -> Iterator[Any]:
+    def _counted_entries(self) -> Iterator[Any]:
         self.asked += 1
         for entry in self._sampler:
-            yield entry if type(entry) is int else _settled(entry)
+            yield entry if type(entry) is int else _snapshot(entry)
             self.asked += 1
 
 
-def _settled(entry: Any) -> Any:
+def _snapshot(entry: Any) -> Any:
     """Copies an entry that could change while we look ahead: samplers may refill one list, or yield generators."""
     if type(entry) is list or (isinstance(entry, Iterator) and not isinstance(entry, Sized)):
         return list(entry)

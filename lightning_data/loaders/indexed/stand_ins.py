@@ -1,4 +1,4 @@
-"""What a rank's copy of a loader has in place of the user's samplers. They answer as stock Lightning's would."""
+"""Defines the stand-ins for the user's samplers in a rank's copy. They answer as stock Lightning's samplers would."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from lightning_data.workers.fetchers import SeededIndices
 
 
 class StandIn:
-    """This rank's share of what the loader's index source yields. It has the attributes of the user's sampler."""
+    """Yields this rank's share of the loader's indices. It has the attributes of the user's sampler."""
 
     _original: Any
     _passes: IndexPasses

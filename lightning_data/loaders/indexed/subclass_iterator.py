@@ -1,4 +1,4 @@
-"""A pass over an order through code that may make more or fewer batches than steps, as a subclass's ``__iter__``."""
+"""Reads an order through code that may make more or fewer batches than steps, such as a subclass's ``__iter__``."""
 
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -21,7 +21,7 @@ from lightning_data.workers.stream_states import SavedState
 
 
 class SubclassIterator(OrderIterator):
-    """A resume seeks its position if each step so far has given one batch. Otherwise it reads and skips."""
+    """Reads one pass. A resume seeks if each step so far has given one batch, and otherwise reads and skips."""
 
     reads_ahead = _keeps_deliveries = True
 
@@ -30,7 +30,7 @@ class SubclassIterator(OrderIterator):
         self._target, self._ranks, self._scope = position, options.ranks, SeededRng()
         self._keeps_state = loader.keeps_own_state and loader.context.stage == "train"
         self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
-        self._echoes = False  # the loader hands out a batch more than once
+        self._repeats_batches = False  # the loader hands out a batch more than once
         self._begin()
 
     def _begin(self) -> None:
@@ -87,9 +87,8 @@ class SubclassIterator(OrderIterator):
 
     def _seeded(self) -> AbstractContextManager[None]:
         """Returns a scope for the loader's own code. It has the request's seed if nothing else seeds the batch."""
-        self._scope.seed = nth(
-            self._queue.key + (not overrides_get_iterator(self._loader.loader)), self._position.batches
-        )
+        key = self._queue.key if overrides_get_iterator(self._loader.loader) else self._queue.key + 1
+        self._scope.seed = nth(key, self._position.batches)
         return self._scope
 
     def _read(self) -> Batch | None:
@@ -118,7 +117,7 @@ class SubclassIterator(OrderIterator):
         """Returns the batch's step and rows, and whether the loader has surely made one batch of each step so far."""
         results, made = self._results, None
         if self._made and self._made[0] is data and not (results.deliveries and results.deliveries[0].batch is data):
-            self._echoes = True
+            self._repeats_batches = True
             return BatchPlan(None, self._made[1], 0, repeats=self._made[1]), None, False
         traced = self._reader.direct
         if results.deliveries:
@@ -134,15 +133,15 @@ class SubclassIterator(OrderIterator):
 
     def _next_plan(self) -> tuple[BatchPlan | None, Rows | None]:
         while (plan := self._queue.advance()) is not None:
-            gone, self._fetched = self._has_gone(self._fetched), self._fetched + 1
+            left_out, self._fetched = self._was_left_out(self._fetched), self._fetched + 1
             loaded = self._as_loaded(plan, self._fetched - 1)
-            if not gone:
+            if not left_out:
                 return loaded
         return None, None
 
     def _end(self) -> PassEnd | None:
         loader = self._loader
-        if self._echoes and self._position.batches == self._length and self._queue.upcoming():
+        if self._repeats_batches and self._position.batches == self._length and self._queue.upcoming():
             rest = islice(iter(self._queue.advance, None), self._length)
             self._stats.dropped += sum(plan.samples - plan.repeats for plan in rest)
             loader.context.warn(

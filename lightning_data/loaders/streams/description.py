@@ -111,7 +111,7 @@ class StreamDescription(PreparedLoader):
         self.seeds.move_on()
         loader_pass = self.begin_pass(position)
         if self.copy is not None:
-            self.copy.passes.model_spares_on(loader_pass)
+            self.copy.passes.model_extra_passes_on(loader_pass)
         return position
 
     def begin_pass(self, position: Position, start: StreamState | None = None) -> LoaderPass:

@@ -110,7 +110,7 @@ class StreamReader:
         return Rows(self.position.batches, samples, places, counted)
 
     def _delivery(self, data: Any) -> Delivery:
-        results, loader = self._reader.link.results, self._loader
+        results, loader = self._reader.loader_pass.results, self._loader
         made = results.deliveries.popleft() if results.deliveries else Delivery(data, sources=self._drawn.take())
         if not (self._reader.direct or made.batch is data or not results.deliveries):
             results.stop_keeping_deliveries()  # nobody takes them, so they would pile up
@@ -139,7 +139,7 @@ class StreamReader:
     @property
     def dropped(self) -> int:
         """The number of samples that ``drop_last`` has cut off."""
-        loader, seen = self._loader.loader, self._reader.link.results.dropped
+        loader, seen = self._loader.loader, self._reader.loader_pass.results.dropped
         if is_torch_loader(loader) and loader.drop_last and self._from_start and self.samples and self.at_length():
             return 0 if self._loader.continuous else max(seen, (length_of(loader.dataset) or 0) - self.samples)
         return seen

@@ -108,11 +108,11 @@ class SkipBadSamples(ServerWrapper):
         assert config.bad_samples is not None
         self._config, self._log, self._rules, self._batched = config, config.bad_samples, rules, batched
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
-        self._link, self._deaths = link, DeathCount(self._config)
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+        self._loader_pass, self._deaths = loader_pass, DeathCount(self._config)
         self._warnings: dict[int, str] = {}  # by batch, of deaths that a bad sample may yet explain
         self._rules.suspects.clear()
-        self.inner.begin(link, requests)
+        self.inner.begin(loader_pass, requests)
 
     def take(self) -> tuple[FetchRequest, Any]:
         while True:
@@ -123,7 +123,7 @@ class SkipBadSamples(ServerWrapper):
             if not bad:
                 return request, result
             self._log.add(result.repair)
-            self._link.results.repairs[request.number] = result.repair
+            self._loader_pass.results.repairs[request.number] = result.repair
             if result.repair.indices:
                 return request, result.batch
 
@@ -142,7 +142,9 @@ class SkipBadSamples(ServerWrapper):
         suspects = self._rules.suspects
         before, suspects[request.number] = suspects.get(request.number), death.sample
         if before == death.sample != NOWHERE:
-            index = candidates(_as_list(request.indices, self._batched), self._link.settings.spares)[death.sample]
+            index = candidates(_as_list(request.indices, self._batched), self._loader_pass.settings.spares)[
+                death.sample
+            ]
             self._rules.killers[key_of(index)] = BadSample(plain_index(index), f"{death} each time")
             suspects[request.number] = NOWHERE
             self._deaths.forget(death.place())

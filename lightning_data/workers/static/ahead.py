@@ -21,18 +21,18 @@ class LoadAhead(ServerWrapper):
         self._requests_of = requests_of
         self._guessed: list[FetchRequest] = []  # the last of the pending requests
 
-    def begin(self, link: LoaderPass, requests: Iterator[FetchRequest]) -> None:
+    def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         guessed, self._guessed = self._guessed, []
-        if link.guess_next is not None:  # any other sampler is asked as far as torch would ask it
-            requests = islice(requests, link.most)
+        if loader_pass.guess_next is not None:  # any other sampler is asked as far as torch would ask it
+            requests = islice(requests, loader_pass.most)
         head = list(islice(requests, len(guessed)))
         right = 0 < len(guessed) == len(self.pending) == len(head) and all(map(_same, head, guessed))
-        self._link, self._rest = link, requests if right else chain(head, requests)
-        with_next = chain(self._rest, _guess(link, self._requests_of, self._guessed))
+        self._loader_pass, self._rest = loader_pass, requests if right else chain(head, requests)
+        with_next = chain(self._rest, _guess(loader_pass, self._requests_of, self._guessed))
         if right:
-            self.inner.go_on(link, with_next)
+            self.inner.go_on(loader_pass, with_next)
         else:
-            self.inner.begin(link, with_next)
+            self.inner.begin(loader_pass, with_next)
 
     def take(self) -> tuple[FetchRequest, Any]:
         if self._guessed and len(self._guessed) == len(self.pending):
@@ -44,14 +44,14 @@ class LoadAhead(ServerWrapper):
                 self.pending.pop()
                 if self._guessed.pop() is death.request:
                     death.request = None
-            self.inner.go_on(self._link, self._rest)
+            self.inner.go_on(self._loader_pass, self._rest)
             raise
 
 
-def _guess(link: LoaderPass, requests_of: RequestsOf, guessed: list[FetchRequest]) -> Iterator[FetchRequest]:
-    """Yields the requests of the pass after ``link``, and adds each to ``guessed``."""
-    if link.guess_next is not None:
-        for request in islice(requests_of(link.guess_next()), link.most):
+def _guess(loader_pass: LoaderPass, requests_of: RequestsOf, guessed: list[FetchRequest]) -> Iterator[FetchRequest]:
+    """Yields the requests of the pass after ``loader_pass``, and adds each to ``guessed``."""
+    if loader_pass.guess_next is not None:
+        for request in islice(requests_of(loader_pass.guess_next()), loader_pass.most):
             guessed.append(request)
             yield request
 
