@@ -114,7 +114,7 @@ class StoredLoader:
         alike = self._own and self.record["shape"] == loader.shape()
         return self.user_loads and alike and self.record["integers"] != loader.integers and not loader.keeps_own_state
 
-    def seeded(self, loader: PreparedLoader) -> PreparedLoader:
+    def with_stored_seeds(self, loader: PreparedLoader) -> PreparedLoader:
         return _with_seeds(loader, self.record["seeds"], self._own)
 
     def _position(self, loader: PreparedLoader) -> Position:

@@ -116,7 +116,7 @@ def check_same_dataset(dataset: object, context: Context) -> None:
 
 def check_our_samplers(order: RankOrder, context: Context) -> list[SeededSampler[Any]]:
     """Checks our samplers against the dataset, and returns them. Those inside a user's sampler are left out."""
-    parts = takewhile(is_stateless, reversed(samplers_in(order.sampler))) if order.seeded else ()
+    parts = takewhile(is_stateless, reversed(samplers_in(order.sampler))) if order.our_samplers else ()
     ours = [part for part in parts if isinstance(part, SeededSampler)]
     for part in ours if length_of(order.dataset) is not None else ():
         part._check_dataset(order.dataset, context.name)

@@ -1,4 +1,4 @@
-"""What the loaders of a hand-written loop have in common: the ranks, the count of loaders, and the calls we watch."""
+"""Holds what the loaders of a hand-written loop share: the ranks, the count of loaders, and the calls we watch."""
 
 import weakref
 from collections import Counter
@@ -22,7 +22,7 @@ from lightning_data.report.stats import LoaderStats
 
 
 class LoopJob:
-    """One for each `DataConnector` or Fabric. It lives as long as any of its loaders."""
+    """Prepares the loaders of one `DataConnector` or Fabric, and lives as long as that or any of them does."""
 
     def __init__(self, rank: int, connect: Callable[[], Ranks]) -> None:
         self.rank, self._connect = rank, connect
@@ -39,7 +39,7 @@ class LoopJob:
         return self._ranks
 
     def prepare(self, loader: Any, base: Context, process: Callable[[Any], Any], earlier: Earlier) -> PreparedLoader:
-        """Describes a loader of the stage, options and place in ``base``. A collective, if that says to split it."""
+        """Describes a loader with the stage, options and rank that ``base`` gives. A collective, if it is split."""
         check_stage(base.stage)
         if base.options.gather_predictions:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""What a loop of the user's own iterates, under Fabric or plain torch: a thin client of a `StageRunner`."""
+"""Defines the loader that a Fabric or plain torch loop iterates. It is a thin client of a `StageRunner`."""
 
 import math
 import weakref
@@ -30,7 +30,7 @@ _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
 
 @dataclass
 class _Epoch:
-    """How far the iteration that is under way has come."""
+    """Notes how far the iteration that is under way has come."""
 
     position: Position
     generators: dict[str, Any]  # as they were when it began
@@ -67,7 +67,8 @@ class LoopLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next iteration's epoch. Without it, a training loader's iterations count up from 0."""
-        self._runner.epoch, self._current, self._knows_epoch = epoch, None, True
+        self._runner.choose_epoch(epoch)
+        self._current, self._knows_epoch = None, True
 
     def __iter__(self) -> Iterator[Any]:
         with closing(self._train() if self._loader.context.stage == "train" else self._evaluate()) as steps:
@@ -82,7 +83,7 @@ class LoopLoader:
     def _train(self) -> Generator[StepBatch, None, None]:
         runner, stats = self._runner, self._loader.context.stats
         if self._current is not None:  # the last iteration was left early
-            runner.epoch += 1
+            runner.choose_epoch(runner.epoch + 1)
         ranks, dropped = self._ranks_that_may_differ() if torch.is_grad_enabled() else Ranks(), stats.dropped
         current, steps = self._begin(ranks)
         self._current = current
@@ -92,9 +93,10 @@ class LoopLoader:
                     current.position, current.batches, current.finished = step.positions[0], steps.number, step.last
                     yield step
             finally:
-                runner.end_epoch(steps)
+                runner.end_epoch(steps.close())
         if self._current is current:
-            runner.epoch, self._current = runner.epoch + 1, None
+            runner.choose_epoch(runner.epoch + 1)
+            self._current = None
         if ranks.size > 1 and stats.dropped > dropped and not getattr(self._loader.loader, "drop_last", False):
             self._loader.context.warn(
                 "dropped",

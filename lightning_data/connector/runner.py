@@ -25,8 +25,8 @@ class SavedStage:
     """What a checkpoint says of a stage's loaders, as one rank of a resumed run reads it."""
 
     records: Sequence[LoaderRecord]
-    epoch: int  # in which it was saved
-    inside_epoch: bool  # that had begun
+    epoch: int  # in which the checkpoint was saved
+    inside_epoch: bool  # that epoch had begun
     finished: bool  # all batches of that epoch had run, so the positions are those of the next
     borrowed: bool  # this rank's records are missing, and these are another's
     from_next_epoch: bool  # the option `resume_from_next_epoch`
@@ -77,8 +77,12 @@ class StageRunner:
 
     # An epoch.
 
+    def choose_epoch(self, epoch: int) -> None:
+        """Makes this the next epoch, without telling any loader yet."""
+        self.epoch = epoch
+
     def start_epoch(self, epoch: int, datasets: bool = True, only: Sequence[PreparedLoader] | None = None) -> None:
-        """Calls ``set_epoch`` on the samplers, and on the ``datasets`` unless no epoch passes. A collective.
+        """Calls ``set_epoch`` on the samplers, and on the datasets unless ``datasets`` is False. A collective.
 
         Loaders that are swapped in after that call get one of their own, as ``only``.
         """
@@ -94,7 +98,7 @@ class StageRunner:
         self._check_resume(saved)
         return [self._stored_position(at, stored.get(at)) for at in range(len(self.loaders))]
 
-    def seeded(self, positions: Sequence[Position]) -> list[Position]:
+    def seed_epoch(self, positions: Sequence[Position]) -> list[Position]:
         """Returns the positions with the epoch's seeds, as the loaders' generators give them now. A collective."""
         return [loader.seed_epoch(position) for loader, position in zip(self.loaders, positions, strict=True)]
 
@@ -102,11 +106,11 @@ class StageRunner:
         self, positions: Sequence[Position], opener: Opener, limit: float = math.inf, done: int = 0
     ) -> CombinedIterator:
         """Opens a training epoch of at most ``limit`` steps, of which some may be ``done``. A collective."""
-        return CombinedIterator(self.loaders, self.seeded(positions), self.mode, opener, limit, done)
+        return CombinedIterator(self.loaders, self.seed_epoch(positions), self.mode, opener, limit, done)
 
-    def end_epoch(self, steps: CombinedIterator | Sequence[Position]) -> None:
-        """Closes what `train` has opened. For an epoch that ran before the checkpoint, it takes the positions."""
-        self.starts = list(steps.close() if isinstance(steps, CombinedIterator) else steps)
+    def end_epoch(self, next_starts: Sequence[Position]) -> None:
+        """Notes where the loaders' next passes start, which closing the steps of `train` returns."""
+        self.starts = list(next_starts)
 
     def evaluate(self, settings: EvaluationSettings) -> Generator[StepBatch, None, None]:
         """Returns the steps of one evaluation pass."""
@@ -130,20 +134,20 @@ class StageRunner:
         at = positions if next_epoch is None else [position.in_epoch(next_epoch) for position in positions]
         return list(map(record_of, self.loaders, at))
 
-    def load(self, saved: SavedStage, outlived: Callable[[object], bool] | None = None) -> None:
+    def load(self, saved: SavedStage, is_old_source: Callable[[object], bool] | None = None) -> None:
         """Gives the loaders their stored seeds, and keeps their positions for `start_positions`.
 
-        If the loaders were due for a reload they are new, and ``outlived`` tells the samplers and streams that are not.
+        Loaders that were due for a reload are new, but for the samplers and streams that ``is_old_source``.
         """
         self._saved, self._stored, self.epoch = saved, {}, saved.epoch
         for at, (loader, record) in enumerate(zip(self.loaders, saved.records, strict=False)):
             stored = StoredLoader(record, saved.epoch + saved.finished, saved.borrowed, saved.user_loads)
             if "mix" in record:
                 loader.go_on_from(record["mix"], saved.epoch + saved.ends_epoch)
-            if outlived is None:
-                loader = self.loaders[at] = stored.seeded(loader)
+            if is_old_source is None:
+                loader = self.loaders[at] = stored.with_stored_seeds(loader)
             has_state = loader.keeps_own_state or loader.keeps_stream_states
-            same = len(saved.records) == len(self.loaders) and (outlived is None or outlived(loader.source))
+            same = len(saved.records) == len(self.loaders) and (is_old_source is None or is_old_source(loader.source))
             if same and not (saved.skips_rest or (saved.from_next_epoch and has_state)):
                 self._stored[at] = stored
 
@@ -175,11 +179,14 @@ class StageRunner:
             self.loaders[at] = replace(self.loaders[at], integers=stored.record["integers"])
         return position._replace(epoch=self.epoch)
 
-    def steps_done(self, positions: Sequence[Position], length: float, otherwise: int) -> int:
-        """Counts the steps before these positions anew, as the epoch's ``length`` less what remains."""
+    def steps_done(self, positions: Sequence[Position], length: float, stored: int) -> int:
+        """Counts the steps before these positions anew, as the epoch's ``length`` less what remains.
+
+        Where only cycled loaders could tell, the ``stored`` count stands.
+        """
         counted = [(each, at) for each, at in zip(self.loaders, positions, strict=True) if each.cycle_to is None]
         left = [each.steps_left(at) for each, at in counted]
         if length != math.inf and (known := [steps for steps in left if steps is not None]):
             return max(int(length - self.mode.length(known)), 0)
         read = (at.batches for (_, at), steps in zip(counted, left, strict=True) if steps is None and not at.cycle)
-        return max(read, default=otherwise)
+        return max(read, default=stored)

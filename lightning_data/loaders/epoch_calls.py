@@ -122,7 +122,7 @@ class EpochCalls:
             self.forget(samplers)
 
     def call_set_epoch(self, parts: Iterable[Any], epoch: int) -> None:
-        """Calls it on those of the parts that are not the user's to set."""
+        """Calls ``set_epoch`` on those of the parts that are not the user's to set."""
         with _as_our_call():
             for part in parts:
                 if self.of_user(part) is None and not self.is_left_alone(part):
@@ -142,8 +142,8 @@ class EpochListeners:
     def __init__(self, calls: EpochCalls) -> None:
         self._calls = calls
         self.parts: list[Any] = []
-        self.seed = self.times_told = 0  # the seed under which our latest call ran, and the number of our calls
-        self._told: EpochCall | None = None
+        self.seed = self.call_count = 0  # the seed under which our latest call ran, and the number of our calls
+        self._latest_call: EpochCall | None = None
         self._wrapped: list[Any] = []
         self._alone = True  # no call on these parts has come from elsewhere since our first
 
@@ -158,13 +158,13 @@ class EpochListeners:
                 self._calls.watch(inner, outer)
 
     def call_set_epoch(self, epoch: int, seed: int) -> None:
-        """Calls it under ``seed``, so that its draws are the same on every rank, in every worker and after a resume."""
+        """Calls ``set_epoch`` under ``seed``, so that it draws alike on every rank, in workers and after a resume."""
         if not self.parts:
             return
-        self._alone = not self.times_told or self.made_every_call()
+        self._alone = not self.call_count or self.made_every_call()
         for part in filter(_can_be_noted, self.parts):
             self._calls.last_caller[part] = id(self)
-        self._told, self.seed, self.times_told = ((epoch,), {}), seed, self.times_told + 1
+        self._latest_call, self.seed, self.call_count = ((epoch,), {}), seed, self.call_count + 1
         with rng_lock, SeededRng(seed):
             self._calls.call_set_epoch(self.parts, epoch)
 
@@ -184,4 +184,6 @@ class EpochListeners:
     def calls(self) -> list[EpochCall | None]:
         """Returns the latest call on each part: the user's, or else ours."""
         calls = self._calls
-        return [calls.of_user(part) or (None if calls.is_left_alone(part) else self._told) for part in self.parts]
+        return [
+            calls.of_user(part) or (None if calls.is_left_alone(part) else self._latest_call) for part in self.parts
+        ]

@@ -63,7 +63,7 @@ class PreparedLoader(ABC):
 
     @abstractmethod
     def set_epoch(self, epoch: int, datasets: bool = True) -> None:
-        """Tells its samplers the epoch, and its ``datasets`` too unless no epoch passes. A collective."""
+        """Tells its samplers the epoch, and its datasets too unless ``datasets`` is False. A collective."""
 
     @abstractmethod
     def seed_epoch(self, position: Position) -> Position:

@@ -48,7 +48,7 @@ class TrainerConnector(DataConnector):
         check_iterable(dataloader, context, "passed to `prepare_dataloader`")
         runner = StageRunner([prepare_dataloader(dataloader, context, adapter.process, epoch=epoch)])
         runner.start_epoch(epoch)
-        runner.seeded(runner.start_positions())
+        runner.seed_epoch(runner.start_positions())
         if not self._adapter.running:
             run.epoch_calls.close()
         return runner.loaders[0].outer

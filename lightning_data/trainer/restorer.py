@@ -111,8 +111,8 @@ class TrainerRestorer:
             user_loads = bool(adapter.users_owners("on_load_checkpoint", "load_state_dict", datamodule=True))
             with adapter.run.ranks.together("resuming the training data"):
                 kept, runner = self._kept.get("train"), fit.loaders.runner
-                outlived = None if kept is None else lambda source: id(source) in kept
-                runner.load(replace(self._reader.training, user_loads=user_loads), outlived)
+                is_old_source = None if kept is None else lambda source: id(source) in kept
+                runner.load(replace(self._reader.training, user_loads=user_loads), is_old_source)
                 runner.catch_up()
 
     def _build(self) -> None:
@@ -160,7 +160,7 @@ class TrainerRestorer:
             positions = runner.start_positions()
         batch, total, spans = self.record["batch"], self.record["total_batches"], reader.reshaping(runner)
         if spans and not self.finished:
-            batch = runner.steps_done(positions, fit.length.full, otherwise=batch)
+            batch = runner.steps_done(positions, fit.length.full, stored=batch)
         then, now = self.record["accumulation"], adapter.trainer.accumulate_grad_batches
         if spans and then and spans[0] * then == spans[1] * now:  # so that validation comes at the same steps
             total = total * now // then

@@ -68,7 +68,7 @@ class PassSettings(NamedTuple):
     lasting_seed: int = 0  # the seed of persistent workers
     epoch_seed: int = 0  # the seed under which `set_epoch` runs
     epoch_calls: Sequence[EpochCall | None] = ()  # the latest for each listener
-    epochs_told: int = 0  # how often the Trainer has called them
+    epoch_call_count: int = 0  # how often the Trainer has called them
     generator_keys: Mapping[str, int] = {}  # by path, for the generators that are seeded for each batch
     keeps_states: bool = False  # a stream's state comes with its batches
     start: StreamState | None = None

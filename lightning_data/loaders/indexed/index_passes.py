@@ -123,7 +123,7 @@ class IndexPasses(Passes):
             lasting_seed=seeds.for_lasting_workers(context.rank),
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
-            epochs_told=self.listeners.times_told,
+            epoch_call_count=self.listeners.call_count,
             generator_keys=seeds.for_dataset_generators(context.rank, at.epoch, at.cycle),
             spares=dealt.spares,
         )

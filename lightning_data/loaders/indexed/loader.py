@@ -42,7 +42,7 @@ class IndexedLoader(IndexedDescription):
         self.copy.follow_original()
         self.passes.use_seeds(replace(self.seeds.read(), dataset_digests=self._dataset_digests()))
         self.seeds.move_on()
-        for sampler in self.order.seeded:
+        for sampler in self.order.our_samplers:
             sampler._look_again()
         return position._replace(seeds=self.passes.take_seeds())
 
@@ -83,7 +83,7 @@ class IndexedLoader(IndexedDescription):
             facts.update(sampler_length=length_of(sampler.dataset), shuffle=bool(sampler.shuffle), sampler_seed=seed)
         elif self.order.is_computed:
             facts.update(replacement=getattr(sampler, "replacement", False))
-        for part in self.order.seeded:
+        for part in self.order.our_samplers:
             facts.update(part._settings())
         return facts
 

@@ -85,7 +85,7 @@ class RankOrder:
         return computed_order(self.sampler) is not None
 
     @cached_property
-    def seeded(self) -> list[SeededSampler[Any]]:
+    def our_samplers(self) -> list[SeededSampler[Any]]:
         """Our own samplers in it, inner ones first."""
         return [part for part in samplers_in(self.sampler) if isinstance(part, SeededSampler)]
 
@@ -169,7 +169,7 @@ class RankOrder:
                 calls.call_set_epoch(others, epoch)
 
     def seed_our_samplers(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> None:
-        for number, part in enumerate(samplers_in(sampler) if self.seeded else ()):
+        for number, part in enumerate(samplers_in(sampler) if self.our_samplers else ()):
             if isinstance(part, SeededSampler):
                 part._follow(derive_seed(seeds.lasting, number, cycle), derive_seed(str(seeds.states), cycle))
 

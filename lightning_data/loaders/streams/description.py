@@ -131,7 +131,7 @@ class StreamDescription(PreparedLoader):
             lasting_seed=self.seeds.seed if self.seeds.generator is None else self.seeds.generator.initial_seed(),
             epoch_seed=self.listeners.seed,
             epoch_calls=self.listeners.calls(),
-            epochs_told=self.listeners.times_told,
+            epoch_call_count=self.listeners.call_count,
             keeps_states=self.keeps_stream_states,
             start=start,
         )

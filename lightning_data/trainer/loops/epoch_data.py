@@ -74,7 +74,7 @@ class EpochData:
 
     def close(self) -> None:
         if self._steps is not None:
-            self._loaders.runner.end_epoch(self._steps)
+            self._loaders.runner.end_epoch(self._steps.close())
 
     def __reduce__(self) -> Any:
         return type(None), ()

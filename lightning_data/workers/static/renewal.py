@@ -53,7 +53,7 @@ class RenewingJob(WorkerJob):
         self._undo()
         known, info = self.fetcher.settings, get_worker_info()
         assert info is not None
-        if settings.epochs_told != known.epochs_told:  # the same epoch may have been set again
+        if settings.epoch_call_count != known.epoch_call_count:  # the same epoch may have been set again
             self.fetcher.settings = known._replace(epoch_calls=[None] * len(known.epoch_calls))
         self.fetcher.begin_pass(settings)
         seed_worker(info.id, info.num_workers, settings.seed, info.dataset)
