@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_data.connector.loop_job import LoopJob
-from lightning_data.connector.loop_loader import LoopLoader, check_not_prepared
+from lightning_data.connector.loop_loader import LoopLoader, check_one_loader
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.objects.containers import around_frozen
@@ -50,7 +50,7 @@ def setup_dataloaders(
     job, (rank, replicas) = _jobs[fabric], data_parallel_place(strategy, distributed=False)
     prepared: list[PreparedLoader] = []
     for loader in loaders:
-        check_not_prepared(loader, FABRIC)
+        check_one_loader(loader, FABRIC)
         base = Context(
             stage, rank=rank, replicas=replicas, split=use_distributed_sampler, options=options, caller=FABRIC
         )

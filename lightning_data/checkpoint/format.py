@@ -91,3 +91,4 @@ class FabricRecord(TypedDict):
     loaders: list[LoaderRecord | None]
     generators: list[dict[str, Any] | None]
     epoch_generators: list[dict[str, Any] | None]
+    chosen_epoch: NotRequired[int]

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_data.connector.loop_job import LoopJob
-from lightning_data.connector.loop_loader import LoopLoader, check_not_prepared
+from lightning_data.connector.loop_loader import LoopLoader, check_one_loader
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.options import PLAIN_LOOP, DataOptions
 from lightning_data.ranks.connect import connect_group
@@ -51,7 +51,7 @@ class DataConnector:
         Example:
             >>> for batch in connector.prepare_dataloader(loader, "val"): ...
         """
-        check_not_prepared(dataloader, PLAIN_LOOP)
+        check_one_loader(dataloader, PLAIN_LOOP)
         if self._job is None or self._job.ranks().size == 1:  # a world may have been made since
             ranks = connect_group(self._process_group)
             if self._job is None or ranks.size > 1:

@@ -92,11 +92,12 @@ class StageRunner:
 
     def start_positions(self) -> list[Position]:
         """Returns where the epoch begins, which for the first after `load` may be inside it."""
-        saved, stored, self._saved, self._stored = self._saved, self._stored, None, {}
-        if saved is None:
+        if self._saved is None:
             return [start.in_epoch(self.epoch) for start in self.starts]
-        self._check_resume(saved)
-        return [self._stored_position(at, stored.get(at)) for at in range(len(self.loaders))]
+        self._check_resume(self._saved)
+        positions = [self._stored_position(at, self._stored.get(at)) for at in range(len(self.loaders))]
+        self._saved, self._stored = None, {}  # only now, so that a refusal is repeated
+        return positions
 
     def seed_epoch(self, positions: Sequence[Position]) -> list[Position]:
         """Returns the positions with the epoch's seeds, as the loaders' generators give them now. A collective."""

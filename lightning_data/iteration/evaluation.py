@@ -27,6 +27,7 @@ class EvaluationSettings:
     lengths: Sequence[float]  # the steps that each has, on the rank that has most
     collectives: Collectives = Collectives.IGNORED
     look_ahead: bool = True
+    may_leave_early: bool = False  # a rank that reads to the end must then wait for no other
     between_steps: Callable[[bool], None] = lambda by_all: None  # is told whether every rank passes this point
     # Called on all ranks after a loader was evaluated exactly, with this rank's samples (replays too) and real steps.
     loader_done: Callable[[PreparedLoader, int, int], None] = lambda loader, samples, steps: None
@@ -87,9 +88,9 @@ class Evaluation:
                 del step
         if ranks.size > 1 and exact is None:  # for ranks that had fewer steps
             how.between_steps(True)
-        if ranks.size > 1 and loaders[0].context.options.exact_evaluation:
+        if loaders[0].context.ranks.size > 1 and loaders[0].context.options.exact_evaluation:
             found = [exact is not None and exact.replays, _avoidable_repeats(loaders) > repeated]
-            _warn_of_repeats(loaders[0], *ranks.all_reduce_max(found))
+            _warn_of_repeats(loaders[0], *(found if how.may_leave_early else ranks.all_reduce_max(found)))
         if exact is not None and exact.steps:
             how.loader_done(loaders[0], samples, real)
 

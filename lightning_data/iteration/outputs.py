@@ -2,7 +2,9 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
 from itertools import product
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from lightning_data.objects.containers import children, rebuilt
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
 from lightning_data.order.rows import PADDING, Rows, in_a_run
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.errors import plain_index
 
 Columns = dict[str, Any]  # by a path such as "['boxes'][0]", a tensor, an array or a list, with a row for each sample
 
@@ -84,19 +87,25 @@ class StepLog:
             entries.append(columns)
             keys.append(np.stack([np.full_like(places, rows.step), places], axis=1))
             if rows.indices is not None:
-                indices += map(repr, rows.indices if rows.counted else product(rows.indices, range(len(places))))
+                samples = plain_index(list(rows.indices))
+                indices += map(repr, samples if rows.counted else product(samples, range(len(places))))
         return _Part(form, _joined(entries), np.concatenate(keys), indices)
 
 
 def _take_apart(entry: Any, path: str, columns: Columns, name: str) -> Any:
     """Puts the entry's columns into ``columns``, on the CPU, and returns the entry with their paths in their place."""
+    if isinstance(entry, Mapping) and is_dataclass(entry):  # such as a model's output in transformers
+        entry = dict(entry)
+    if isinstance(entry, tuple) and entry and all(isinstance(each, str) for each in entry):  # as torch collates text
+        entry = list(entry)
     if isinstance(entry, list) or (isinstance(entry, torch.Tensor | np.ndarray) and entry.ndim):
         columns[path] = _on_cpu(entry)
         return path
     if (contents := children(entry)) is None:
         found = "has no dimensions" if hasattr(entry, "ndim") else f"is a `{type(entry).__name__}`"
         raise OutputsError(
-            f"`{name}{path}` {found}. Give only tensors, arrays and lists that have a row for each sample"
+            f"`{name}{path}` {found}. Give only tensors, arrays and lists that have a row for each sample."
+            " A tuple of rows needs `list(...)`"
         )
     keys = list(entry) if isinstance(entry, Mapping) else range(len(contents))
     parts = zip(keys, contents, strict=True)
@@ -104,12 +113,19 @@ def _take_apart(entry: Any, path: str, columns: Columns, name: str) -> Any:
 
 
 def _map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
-    contents = children(value)
-    return convert(value) if contents is None else rebuilt(value, [_map_leaves(convert, each) for each in contents])
+    if (contents := children(value)) is None:
+        return convert(value)
+    converted = [_map_leaves(convert, each) for each in contents]
+    return value if all(map(is_, contents, converted)) else rebuilt(value, converted)
 
 
 def _on_cpu(column: Any) -> Any:
-    return _map_leaves(lambda leaf: leaf.detach().cpu() if isinstance(leaf, torch.Tensor) else leaf, column)
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return (leaf.detach() if leaf.requires_grad else leaf).cpu()
+
+    return _map_leaves(moved, column)
 
 
 def _places(rows: Rows, columns: Columns, name: str, rank: int) -> Any:

@@ -200,6 +200,11 @@ class PreparedLoader(ABC):
         return False
 
     @property
+    def runs_on(self) -> bool:
+        """Whether it is a stream whose next pass may begin where this one is left."""
+        return False
+
+    @property
     def length_may_vary(self) -> bool:
         """Whether it has a sampler that decides its own length in each epoch."""
         return False

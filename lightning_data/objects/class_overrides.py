@@ -101,6 +101,15 @@ class _Method:
             method = partial(replacement, self.__self__, method)
         return method(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == (other.__wrapped__ if isinstance(other, _Method) else other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__name__)
 

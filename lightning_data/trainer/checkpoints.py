@@ -102,7 +102,8 @@ def _warn_of_losses(adapter: Adapter, record: RunRecord) -> None:
     if absent := absent_ranks(record["ranks"]):
         lost.append(f"the random states and loader states of ranks {absent}, so dropout will differ there")
     if lost:
-        how = {"exception": "on an exception", "signal": "on a signal", None: "by only some of the ranks"}[cause]
+        signal = "on a signal, or during a weight update"
+        how = {"exception": "on an exception", "signal": signal, None: "by only some of the ranks"}[cause]
         adapter.lightning.warn(
             f"This checkpoint was saved {how}. It keeps the position in the data, but could not keep"
             f" {', nor '.join(lost)}. For an exact resume, use one that every rank saved from a hook or"

@@ -1,6 +1,7 @@
 """`gather_outputs` gives every rank each sample's row once, in one device's order."""
 
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -62,6 +63,20 @@ def test_the_entry_keeps_its_structure_and_types():
 def test_a_leaf_that_does_not_fit_is_named(outputs, message):
     with pytest.raises(ValueError, match=message):
         gathered(outputs)
+
+
+def test_a_models_output_that_is_both_a_dict_and_a_dataclass_and_collated_text_are_taken():
+    @dataclass
+    class Output(OrderedDict):
+        logits: object = None
+        loss: object = None
+
+        def __post_init__(self):
+            self["logits"] = self.logits
+
+    loader = DataLoader([(0, "a"), (1, "b"), (2, "c")], 2)
+    output, names = gathered(lambda batch: (Output(batch[0]), batch[1]), loader)
+    assert output["logits"].tolist() == [0, 1, 2] and names == ["a", "b", "c"]
 
 
 def test_ready_made_batches_may_have_any_number_of_rows():

@@ -29,7 +29,7 @@ def test_objects_hold_nothing_of_ours_and_a_copy_has_its_own_epoch():
             copy.copy(part).set_epoch(99)
             pickle.loads(pickle.dumps(part.set_epoch))(98)
             assert part.epoch == run.current_epoch and list(inspect.signature(part.set_epoch).parameters) == ["epoch"]
-        assert Staged.set_epoch is own
+        assert Staged.set_epoch is own and data.set_epoch == data.set_epoch and data.set_epoch.__func__ is own
 
     trainer(1, max_epochs=3, callbacks=at_epoch_start(look)).fit(Recorder(), DataLoader(data, sampler=sampler))
     assert by_epoch() == [[0], [1], [2]] and vars(Staged)["set_epoch"] is vars(Rotates)["set_epoch"] is own

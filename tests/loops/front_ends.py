@@ -1,6 +1,7 @@
 """The Trainer, Fabric and a plain torch loop behind one function, so that a test can give each the same loaders."""
 
 import os
+import tempfile
 
 import pytorch_lightning as pl
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from lightning_fabric import Fabric
 
 from lightning_data import DataConnector, DataOptions, setup_dataloaders
-from tests.kit import Recorder, free_port, note, note_warnings, trainer
+from tests.kit import Recorder, note, note_warnings, trainer
 
 OWN_LOOPS = ["fabric", "plain"]
 FRONT_ENDS = ["trainer", *OWN_LOOPS]
@@ -17,13 +18,13 @@ FRONT_ENDS = ["trainer", *OWN_LOOPS]
 def on_ranks(count, program):
     """Runs `program()` on forked ranks of torch.distributed's world."""
 
-    def rank(number, port):
-        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=number, world_size=count)
+    def rank(number, folder):
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=number, world_size=count)
         program()
         dist.barrier()
         dist.destroy_process_group()
 
-    torch.multiprocessing.start_processes(rank, (free_port(),), count, start_method="fork")
+    torch.multiprocessing.start_processes(rank, (tempfile.mkdtemp(dir=os.getcwd()),), count, start_method="fork")
 
 
 def in_own_loop(front_end, ranks, program, **options):

@@ -1,14 +1,17 @@
 """What Fabric and plain loops have that the Trainer does in another way."""
 
 import gc
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_data import DataConnector, DataOptions, shard
-from tests.kit import Augmented, Ids, Stream, assert_once, note, notes, python, raises, seen, warned
+from lightning_data import CombinedLoader, DataConnector, DataOptions, shard
+from lightning_data.ranks.polling import poll
+from tests.kit import Augmented, Ids, Stream, assert_once, batches, note, notes, python, raises, seen, warned
 from tests.loops.front_ends import OWN_LOOPS, evaluate, in_own_loop, on_ranks, train
 
 own_loops = pytest.mark.parametrize("front_end", OWN_LOOPS)
@@ -111,6 +114,9 @@ def test_messages_do_not_speak_of_a_trainer(front_end):
         (lambda prepare: prepare([1]), {"gather_predictions": True}, ValueError, r"loader\.gather_outputs"),
         (lambda prepare: prepare([1], "validation"), {}, ValueError, "is not one of"),
         (lambda prepare: prepare(prepare([1])), {}, ValueError, "Pass each loader once"),
+        (lambda prepare: prepare([DataLoader([1])]), {}, TypeError, "not a `list` of them"),
+        (lambda prepare: prepare(CombinedLoader([[1]])), {}, TypeError, "not a `CombinedLoader` of them"),
+        (lambda prepare: prepare([1]).load_state_dict({"loader": 1}), {}, ValueError, "takes what a loader's"),
         (lambda prepare: prepare(Ids(2)), {}, TypeError, "Found a Dataset"),
         (lambda prepare: prepare([1]).gather_outputs([]), {}, RuntimeError, "needs an evaluation pass"),
     ],
@@ -132,7 +138,7 @@ def test_the_state_of_a_stream_that_only_rank_0_asks_for_warns(monkeypatch):
         if rank == 0:
             loader.state_dict()
 
-    monkeypatch.setattr("lightning_data.connector.loop_loader._PATIENCE", 0.1)
+    monkeypatch.setattr("lightning_data.connector.loop_epochs._PATIENCE", 0.1)
     in_own_loop("plain", 2, program)
     assert len(warned("on every rank")) == 1
 
@@ -146,3 +152,120 @@ def test_one_rank_may_evaluate_indexable_data_and_read_its_report_alone():
     in_own_loop("plain", 2, program)
     ((ids, report),) = ((each["ids"], each["report"]) for each in notes("run"))
     assert ids == [1, 3] and (report["ranks"], report["samples"], report["split"]) == ([1], 2, "samples")
+
+
+class Counts(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class RunsOn(IterableDataset):
+    def __init__(self):
+        self.items = iter(range(1000))
+
+    def __iter__(self):
+        return self.items
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", [Counts, RunsOn, lambda: Stream(1000)], ids=["state", "iterator", "starts over"])
+def test_a_loop_of_some_steps_for_each_epoch_resumes_a_stream_in_a_later_epoch(kind, ranks):
+    def program(prepare, rank):
+        def epochs(tag, first, state):
+            loader, states = prepare(DataLoader(shard(kind()), 2)), []
+            if state:
+                loader.load_state_dict(state)
+            for epoch in range(first, 4):
+                loader.set_epoch(epoch)
+                note(tag, rank=rank, epoch=epoch, ids=torch.cat(list(islice(loader, 3))).tolist())
+                states.append(loader.state_dict())
+            return states
+
+        epochs("third", 3, epochs("second", 2, epochs("whole", 0, None)[1])[0])
+
+    in_own_loop("plain", ranks, program)
+    for rank in range(ranks):
+        whole = batches("whole", rank=rank)
+        assert batches("second", rank=rank) == whole[2:] and batches("third", rank=rank) == whole[3:]
+
+
+@pytest.mark.parametrize(("who", "sets", "warns"), [((0,), False, True), ((0,), True, False), ((0, 1), False, False)])
+def test_a_look_at_a_batch_that_puts_the_ranks_in_different_epochs_warns(who, sets, warns):
+    def program(prepare, rank):
+        loader = prepare(DataLoader(Ids(12), 2, shuffle=True))
+        if rank in who:
+            next(iter(loader))
+        if sets:
+            loader.set_epoch(0)
+        note("run", ids=torch.cat(list(loader)).tolist())
+
+    in_own_loop("plain", 2, program)
+    assert bool(warned("more often than others")) == warns == (sorted(seen()) != list(range(12)))
+
+
+def shuffled(size=12, state=None):
+    loader = DataConnector().prepare_dataloader(DataLoader(Ids(size), 2, shuffle=True))
+    if state:
+        loader.load_state_dict(state)
+    return loader
+
+
+def ids(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def test_a_state_is_that_of_the_iteration_that_gave_the_latest_batch():
+    outer = iter(loader := shuffled())
+    next(outer), list(loader), next(outer)
+    assert ids(shuffled(state=loader.state_dict())) == ids(outer) != []
+
+
+def test_a_state_between_a_load_and_an_iteration_has_the_chosen_epoch():
+    next(iter(first := shuffled()))
+    (second := shuffled(state=first.state_dict())).set_epoch(torch.tensor(5))
+    first.set_epoch(5)
+    assert ids(shuffled(state=second.state_dict())) == ids(second) == ids(first)
+
+
+def test_a_refused_resume_stays_refused():
+    next(iter(first := shuffled()))
+    loader = shuffled(20, first.state_dict())
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="dataset length was 12"):
+            list(loader)
+
+
+def test_a_setting_reaches_the_loader():
+    (loader := shuffled()).collate_fn = len
+    assert list(loader) == [2] * 6
+
+
+def test_a_validation_over_a_stream_may_be_left_early():
+    def program(prepare, rank):
+        loader = prepare(DataLoader(shard(Stream(5)), 2), "val")
+        note("run", ids=loader.gather_outputs(list(islice(loader, 2))).tolist())
+
+    in_own_loop("plain", 2, program)
+    assert batches() == [list(range(5))] * 2
+
+
+def test_a_loop_may_save_twice_at_one_step():
+    def program(prepare, rank):
+        loader = prepare(DataLoader(shard(Stream(8)), 2))
+        if rank == 0:
+            assert poll(Path("saved").exists, 30)
+        states = loader.state_dict(), loader.state_dict()
+        Path("saved").touch()
+        assert rank or all(None not in state["loaders"] for state in states)
+
+    in_own_loop("plain", 2, program)

@@ -16,7 +16,7 @@ def test_a_dataset_that_collates_on_threads_gets_memory_of_its_own():
     class Clips(Ids):
         def __getitem__(self, i):
             clip = default_collate([torch.full((2**15,), float(i))] * 2)
-            note("clips", own=clip.is_shared())  # as torch makes it in a worker, and a slab is not
+            note("clips", own=clip.untyped_storage().resizable())  # a slab's is not
             return clip
 
     class Corners(Recorder):

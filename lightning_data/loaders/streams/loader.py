@@ -38,6 +38,10 @@ class StreamLoader(StreamDescription):
 
     # For checkpoints.
 
+    @property
+    def runs_on(self) -> bool:
+        return self.continuous or self.keeps_own_state or self.keeps_stream_states
+
     def describe(self) -> dict[str, Any]:
         facts = {"kind": "stream", "loader_class": type(self.original).__name__, "length": length_of(self.loader)}
         return facts if self.items_consumed(Position()) is None else {**facts, "stream_length": length_of(self.source)}
