@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class DataOptions:
         max_bad_samples: How many distinct samples of an indexable loader may raise or kill their worker, over all
             ranks, before the run ends. In training others take their place, and in evaluation they are left out.
         log_wait_share: Give loggers ``data_wait_share`` after each training epoch.
+        seed_dataset_generators: Seed the random generators that datasets hold, so that workers and ranks draw
+            differently and a resume is exact. ``False`` leaves them as stock Lightning does.
 
     Example:
         >>> trainer = Trainer(data=DataOptions(threads=16))
@@ -33,11 +36,14 @@ class DataOptions:
     static_datasets: bool = False
     max_bad_samples: int = 0
     log_wait_share: bool = True
+    seed_dataset_generators: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value, wanted = getattr(self, field.name), type(field.default)
-            if type(value) is not wanted:
+            if wanted is int and isinstance(value, Integral) and not isinstance(value, bool):
+                object.__setattr__(self, field.name, int(value))  # such as one of NumPy's
+            elif type(value) is not wanted:
                 raise TypeError(
                     f"`DataOptions({field.name}=...)` takes a value of type {wanted.__name__}, not {value!r}."
                 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 KEY = "lightning_data"
-VERSION = 2
+VERSION = 3
 _FOREIGN = "own_state"  # a loader's own state can be anything, so the checksum leaves it out
 
 

@@ -54,6 +54,7 @@ class LoaderStats:
     elapsed: float = 0.0
     sources: SourceCounts | None = None
     bad_samples: list[Any] = field(default_factory=list)  # their indices
+    notes: dict[str, str] = field(default_factory=dict)  # by topic, a sentence on what else the user should know
 
     def mixes(self, sizes: Mapping[Any, int | None]) -> None:
         """Starts counting the samples of these sources. The counts go on if a reload gives the same sources."""

@@ -63,6 +63,8 @@ def _details(row: dict[str, Any]) -> Iterator[str]:
     if bad:
         more = f" and {len(bad) - _LISTED} more" if len(bad) > _LISTED else ""
         yield f"{row['name']}, bad samples: {', '.join(map(repr, bad[:_LISTED]))}{more}"
+    for note in row["notes"]:
+        yield f"{row['name']}: {note}"
 
 
 def _sources(replicas: Sequence[LoaderStats]) -> list[dict[str, Any]]:
@@ -113,6 +115,7 @@ def summarise(
         "workers_replaced": sum(stats.replaced for _, stats in by_rank),
         "sources": _sources(replicas),
         "bad_samples": _bad_samples(replicas),
+        "notes": list(dict.fromkeys(note for _, stats in by_rank for note in stats.notes.values())),
         "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],
         "startup_share": [wait_share(stats.starting, stats.elapsed) for _, stats in by_rank],
     }

@@ -120,7 +120,7 @@ def test_the_state_is_small_plain_data_under_one_key_and_stock_opens_it():
     ours, stock = (torch.load(f"{folder}/2.ckpt", weights_only=True) for folder in ("ckpt", "stock"))
     state = ours["loops"].pop("lightning_data")
     assert ours.keys() == stock.keys() and ours["loops"] == stock["loops"]
-    assert state["version"] == 2 and len(json.dumps(state)) < 30_000
+    assert state["version"] == 3 and len(json.dumps(state)) < 30_000
     trainer(kind=pl.Trainer).fit(Recorder(), loader(), ckpt_path="ckpt/2.ckpt")
     assert len(batches(rank=0)) == 2 + ONE_MORE
 
@@ -144,7 +144,7 @@ def test_a_loaders_own_state_passes_between_stock_and_us():
 @pytest.mark.parametrize(
     ("damage", "told"),
     [
-        (lambda state: {**state, "version": 3}, "version 3.*Upgrade"),
+        (lambda state: {**state, "version": 4}, "version 4.*Upgrade"),
         (lambda state: {**state, "batch": 1}, "damaged"),
         (lambda state: {**state, "ranks": []}, "damaged"),
         (lambda state: {"version": 1}, "damaged"),
