@@ -18,7 +18,6 @@ from lightning_data.workers.processes.starting import worker_context
 from lightning_data.workers.processes.worker import WorkerJob
 from lightning_data.workers.server import MakeFetcher, Server
 from lightning_data.workers.static.renewal import RenewingJob
-from lightning_data.workers.transport.slabs import Receiver
 
 
 class PoolServer(Server):
@@ -59,6 +58,8 @@ class PoolServer(Server):
             ends_early = self._lifetime is Lifetime.ONE_PASS and self._config.options.fast_paths
             if not self._fill(pool) and ends_early and pool.has_all():
                 pool.stop_soon()  # so that the workers end while the last steps run
+            elif self._lifetime is not Lifetime.ONE_PASS:
+                pool.rest()  # if that was the pass's last batch
         except WorkerDiedError:
             raise
         except Exception:  # as in torch, an error of the sampler takes the place of a batch
@@ -81,9 +82,8 @@ class PoolServer(Server):
 
     def _start_pool(self) -> None:
         self._stop_pool()
-        receiver = self._config.stopped_pools.wait()
-        if sys.platform == "linux":
-            receiver = receiver or Receiver(self._config.feed)
+        self._config.stopped_pools.wait()
+        receiver = self._config.stopped_pools.new_receiver(self._config.feed) if sys.platform == "linux" else None
         self._pool = Pool(self._new_job(), self._pool_settings(), receiver)
         self._pool.begin_pass(self._loader_pass.settings, self._taken)
         for request in self.pending:

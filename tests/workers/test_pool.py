@@ -23,7 +23,7 @@ from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.fetchers import IndexFetcher
 from lightning_data.workers.processes.pool import Pool, PoolSettings
 from lightning_data.workers.processes.worker import WorkerJob
-from lightning_data.workers.transport.slabs import Receiver
+from lightning_data.workers.transport.receiver import Receiver
 from tests.kit import Ids, note, notes
 
 pytestmark = pytest.mark.usefixtures("forked_workers")

@@ -17,9 +17,9 @@ from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.pinning import PinningThread
 from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError, describe_exit
 from lightning_data.workers.processes.starting import new_queue, start_processes
-from lightning_data.workers.processes.worker import IDLE, Worker, WorkerJob, WorkerStatus
+from lightning_data.workers.processes.worker import DROP_SLABS, IDLE, Worker, WorkerJob, WorkerStatus
 from lightning_data.workers.transport.messages import Lost, Route
-from lightning_data.workers.transport.slabs import Receiver
+from lightning_data.workers.transport.receiver import Receiver
 
 _LOOK_EVERY = 0.1  # seconds between looks at whether the workers are alive
 _PATIENCE = 5.0  # seconds that a worker has to stop, as in torch
@@ -173,21 +173,28 @@ class Pool:
         self._stop()
         raise kind(what, len(workers), self._sent[ticket][0] if loading else None, sample)
 
+    def rest(self) -> None:
+        """Has workers that stay after a pass give up their slabs, if the rank has no room for them."""
+        if self._receiver is not None and not self._sent and not self._receiver.rest():
+            for worker in self._workers:
+                worker.requests.put(DROP_SLABS)
+
     def stop_soon(self) -> None:
         """Stops the workers in the background. Results that have arrived can still be received."""
         if not self._stopped and self._stopping is None and os.getpid() == self._pid:
+            if self._receiver is not None:
+                self._receiver.hand_over(quiet=len(self._arrived) == len(self._sent))
             self._stopping = threading.Thread(target=self._stop_gently, name="lightning_data stop", daemon=True)
             self._stopping.start()
 
-    def stop(self) -> Receiver | None:
-        """Waits until the workers have ended. Returns the receiver, if other workers can take over its slabs."""
+    def stop(self) -> None:
+        """Waits until the workers have ended."""
         if os.getpid() != self._pid:  # a fork has inherited this object
-            return None
+            return
         if self._stopping is None:
             self._stop()
         elif self._stopping is not threading.current_thread():
             self._stopping.join()
-        return None if self.failed or (self._pinning is not None and self._pinning.is_alive()) else self._receiver
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if not exiting():  # by then multiprocessing has ended the workers
@@ -220,3 +227,5 @@ class Pool:
                 process.join()
         for worker in self._workers:
             worker.requests.close()
+        if self._receiver is not None and not self.failed and not (self._pinning and self._pinning.is_alive()):
+            self._receiver.hand_over(quiet=True)

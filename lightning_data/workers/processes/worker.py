@@ -24,6 +24,7 @@ from lightning_data.workers.torch_names import WorkerInfo, explain_crashes, nump
 from lightning_data.workers.transport.messages import Route, Sender
 
 IDLE = -1
+DROP_SLABS = "drop slabs"  # in place of a request
 
 
 class WorkerStatus(ctypes.Structure):
@@ -113,7 +114,10 @@ class Worker:
         with suppress(KeyboardInterrupt):  # the rank gets it too
             self._start()
             while (message := self.requests.get()) is not None:
-                if not self.status.stopping:
+                if message == DROP_SLABS:
+                    if self._sender is not None:
+                        self._sender.drop_slabs()
+                elif not self.status.stopping:
                     self._answer(*message)
         self.answers.cancel_join_thread()  # nobody will read what is left
 

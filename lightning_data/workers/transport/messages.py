@@ -19,7 +19,8 @@ from torch.utils.data import default_collate
 
 from lightning_data.memory.views import SharedList, bytes_of, geometry, is_plain, tensor_over
 from lightning_data.objects.pickling import ReturningPickler
-from lightning_data.workers.transport.slabs import Slab, SlabSupply, receivers
+from lightning_data.workers.transport.receiver import receivers
+from lightning_data.workers.transport.slabs import Slab, SlabSupply
 from lightning_data.workers.transport.stacking import LARGE, MOST_SLABS, Stacker
 
 _INLINE = 3000
@@ -51,6 +52,9 @@ class Sender:
     def faster(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
         """Returns a stand-in for torch's own collate function. Any other's result is copied once."""
         return self._stacker.collate if self._stacker is not None and collate_fn is default_collate else None
+
+    def drop_slabs(self) -> None:
+        self._supply.clear()
 
     def pack(self, batch: object) -> object:
         file, buffers = io.BytesIO(), list[memoryview]()

@@ -15,26 +15,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from lightning_data.memory import memfd
 
-_HEADER = 64  # bytes, of which the first says that the rank has yet to give the slab back
+HEADER = 64  # bytes, of which the first says that the rank has yet to give the slab back
 _IDLE_BATCHES = 16  # after which a slab is given up
-_WORTH_HANDING_ON = 2**20  # bytes; the rank holds a descriptor for each such slab
 _NUMBER = struct.Struct("q")
-
-_held_open: "weakref.WeakSet[Slab]" = weakref.WeakSet()
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
 
 
 class PageLocks(Protocol):
@@ -97,14 +82,14 @@ class SlabSupply:
 
     def take(self, size: int) -> tuple[Slab, Any]:
         """Returns a slab, and an array of ``size`` bytes in it that keeps it taken."""
-        fitting = (each for each in self._slabs if size <= len(each.memory) - _HEADER <= 2 * size)
+        fitting = (each for each in self._slabs if size <= len(each.memory) - HEADER <= 2 * size)
         slab = next(filter(Slab.is_free, fitting), None)
         if slab is None:
             fd = memfd.create("lightning_data batch")
             os.fchmod(fd, 0o600)
-            os.ftruncate(fd, _HEADER + size + -size % (1 << max(size.bit_length() - 3, 0)))  # for slightly larger ones
+            os.ftruncate(fd, HEADER + size + -size % (1 << max(size.bit_length() - 3, 0)))  # for slightly larger ones
             self._slabs.append(slab := Slab(secrets.randbits(63), memfd.map_shared(fd), fd))
-        view = slab.memory[_HEADER : _HEADER + size]
+        view = slab.memory[HEADER : HEADER + size]
         slab.used, slab.view = self._batch, weakref.ref(view)
         return slab, view
 
@@ -120,6 +105,10 @@ class SlabSupply:
             self._slabs = [slab for slab in self._slabs if slab.number not in retired]
         return retired
 
+    def clear(self) -> None:
+        """Gives up all slabs, which the rank has forgotten."""
+        self._slabs = []
+
     def _introduce(self, slab: Slab) -> None:
         try:
             slab.send(self._channel)
@@ -131,80 +120,3 @@ class SlabSupply:
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
             slab.send(self._channel)
         slab.close()
-
-
-class Receiver:
-    """Maps the workers' slabs in the rank, and lends them to batches. It serves one pool at a time."""
-
-    def __init__(self, locks: PageLocks | None = None) -> None:
-        self._locks = locks
-        self.name = secrets.token_hex(8)  # batches addressed to it are decoded as they are unpickled
-        receivers[self.name] = self
-        self._slabs: dict[int, dict[int, Slab]] = {}  # by worker and number
-        self._channels: dict[int, socket.socket] = {}  # by worker
-        weakref.finalize(self, _close, self._channels)
-
-    def connect(self, worker: int) -> socket.socket:
-        """Returns a new worker's end of its channel, at which the slabs of the ended worker with its number wait."""
-        own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        own.setblocking(False)
-        if worker in self._channels:
-            self._channels[worker].close()
-        self._channels[worker] = own
-        earlier, self._slabs[worker] = self._slabs.get(worker, {}), {}
-        for slab in earlier.values():
-            if slab.fd is not None and not slab.lent:
-                slab.give_back()  # its batch may never have been read
-                with suppress(OSError):  # the worker makes another
-                    slab.send(own)
-                    self._slabs[worker][slab.number] = slab
-        return theirs
-
-    def lease(self, worker: int, number: int) -> Any:
-        """Returns a slab's bytes. The worker gets the slab back when the array and all views of it are gone."""
-        slabs = self._slabs[worker]
-        while number not in slabs:
-            slab = Slab.receive(self._channels[worker])
-            slab.locked, slabs[slab.number] = self._locks is not None and self._locks.lock(slab.memory), slab
-            if len(slab.memory) < _WORTH_HANDING_ON or len(_held_open) > os.sysconf("SC_OPEN_MAX") // 8:
-                slab.close()
-            else:
-                _held_open.add(slab)
-        slab = slabs[number]
-        slab.lent = True
-        # NumPy lets a view of a view refer to the first owner; a memoryview in between makes this array the owner.
-        view = np.frombuffer(memoryview(slab.memory)[_HEADER:], np.uint8)
-        weakref.finalize(view, _release, slab, self._locks, _forks).atexit = False
-        return view
-
-    def forget(self, worker: int, numbers: list[int]) -> None:
-        for number in numbers:
-            if (slab := self._slabs[worker].pop(number, None)) is not None:
-                slab.close()
-                _held_open.discard(slab)
-
-    def close(self) -> None:
-        for worker, slabs in self._slabs.items():
-            self.forget(worker, list(slabs))
-        _close(self._channels)
-
-
-receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
-
-
-def _release(slab: Slab, locks: PageLocks | None, forks: int) -> None:
-    forked = forks != _forks
-
-    def give_back() -> None:
-        if not forked:  # otherwise a child may still hold the batch
-            slab.give_back()
-
-    if locks is not None and slab.locked:
-        locks.after_reads(give_back)
-    else:
-        give_back()
-
-
-def _close(channels: dict[int, socket.socket]) -> None:
-    while channels:
-        channels.popitem()[1].close()
