@@ -70,7 +70,7 @@ class Evaluation:
     ) -> Generator[StepBatch, None, None]:
         how, ranks, exact = self._settings, self._settings.ranks, None
         samples = real = 0
-        repeated = _avoidable_repeats(loaders)
+        repeated, distinct = _avoidable_repeats(loaders), list(map(_distinct_samples, loaders))
         steps: Generator[StepBatch, None, None] | CombinedIterator
         if how.collectives is Collectives.IGNORED:
             opener = Opener(ranks, together=False, look_ahead=how.look_ahead)
@@ -86,6 +86,8 @@ class Evaluation:
                 real += 0 if step.replay else 1
                 yield step
                 del step
+        for loader, before in zip(loaders, distinct, strict=True):
+            _check_for_good_samples(loader, before)
         if ranks.size > 1 and exact is None:  # for ranks that had fewer steps
             how.between_steps(True)
         if loaders[0].context.ranks.size > 1 and loaders[0].context.options.exact_evaluation:
@@ -108,6 +110,17 @@ def timed(steps: Iterator[StepBatch], loaders: Sequence[PreparedLoader]) -> Iter
         yield step
         del step
     note_time()
+
+
+def _distinct_samples(loader: PreparedLoader) -> int:
+    return loader.context.stats.samples - loader.context.stats.repeated
+
+
+def _check_for_good_samples(loader: PreparedLoader, before: int) -> None:
+    """Raises if all samples of the pass that has ended were bad. The loader had given ``before`` when it began."""
+    config = None if loader.copy is None else loader.copy.config
+    if config is not None and config.bad_samples is not None and config.leaves_out_bad_samples:
+        config.bad_samples.end_evaluation(_distinct_samples(loader) > before, split=loader.context.replicas > 1)
 
 
 def _avoidable_repeats(loaders: Sequence[PreparedLoader]) -> int:

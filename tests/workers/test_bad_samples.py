@@ -10,7 +10,7 @@ import torch
 import torchmetrics
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, SubsetRandomSampler, default_collate
 
-from lightning_data import CombinedLoader, LengthBatchSampler
+from lightning_data import CombinedLoader, DataConnector, DataOptions, LengthBatchSampler
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.loaders.context import Context
 from lightning_data.options import FABRIC
@@ -252,6 +252,37 @@ def test_one_too_many_over_all_ranks_ends_the_run_on_all():
 def test_a_dataset_without_a_good_sample_fails_at_once_whatever_the_limit():
     with raises(RuntimeError, "has no good sample"):
         tolerant(1, 10**9).fit(Recorder(), DataLoader(Corrupt(10**6, range(10**6)), 2))
+
+
+@pytest.mark.parametrize("limit", [1024, 1025, 5000])
+def test_a_limit_that_cannot_help_is_not_advised(limit):
+    with pytest.raises(RuntimeError, match="samples in a row have failed") as caught:
+        tolerant(1, limit).fit(Recorder(), DataLoader(Corrupt(10**4, range(10**4)), 8, shuffle=True))
+    assert "limit" not in str(caught.value) and "max_bad_samples" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "size", "kind", "call"),
+    [(1, 4, DataLoader, "test"), (1, 4, Subclass, "predict"), (2, 4, DataLoader, "test"), (2, 1, DataLoader, "test")],
+)
+def test_an_evaluation_without_a_good_sample_is_an_error(ranks, size, kind, call):
+    with raises(RuntimeError, f"Every sample of {call}_dataloader has failed"):
+        getattr(tolerant(ranks), call)(Recorder(), kind(Corrupt(size, range(size)), 2))
+
+
+def test_an_evaluation_goes_on_if_only_one_rank_has_no_good_sample():
+    (result,) = tolerant().test(Means(False), DataLoader(Corrupt(4, [0, 2]), 2), verbose=False)
+    assert result["logged"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:Sample")
+def test_each_evaluation_of_a_plain_loop_needs_a_good_sample_unless_it_has_no_sample():
+    connector, data = DataConnector(DataOptions(max_bad_samples=9)), Corrupt(4, [0, 1, 2])
+    loader, empty = (connector.prepare_dataloader(DataLoader(each, 2), "val") for each in (data, Ids(0)))
+    assert torch.cat(list(loader)).tolist() == [3] and list(empty) == []
+    data.bad = range(4)
+    with pytest.raises(RuntimeError, match=r"Every sample.*sample 3 \(OSError: image file is truncated"):
+        list(loader)
 
 
 @pytest.mark.parametrize("error", [NameError, ModuleNotFoundError, MemoryError, SystemExit])
