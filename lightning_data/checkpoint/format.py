@@ -92,3 +92,4 @@ class FabricRecord(TypedDict):
     generators: list[dict[str, Any] | None]
     epoch_generators: list[dict[str, Any] | None]
     chosen_epoch: NotRequired[int]
+    read_ahead: NotRequired[bool]

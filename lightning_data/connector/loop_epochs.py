@@ -15,6 +15,7 @@ from lightning_data.iteration.evaluation import timed
 from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.reading import may_read_ahead
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 
@@ -109,8 +110,9 @@ class LoopEpochs:
         elif goes_on and saved.epoch < epoch and self._loader.runs_on:
             # The loop left the saved epoch early, and this one starts where that left the stream.
             runner.choose_epoch(saved.epoch)
-            _, steps = self._open_loaded_epoch(record, Opener(opener.ranks, together=False, look_ahead=False))
-            next(steps, None)  # that loop had read one batch ahead
+            alone = Opener(opener.ranks, together=False, look_ahead=False)
+            _, steps = self._open_loaded_epoch(record, alone, back=0 if record.get("read_ahead", True) else 1)
+            next(steps, None)  # the last batch that that loop had read
             runner.end_epoch(steps.close())
             runner.choose_epoch(epoch)
             begun = self._open_epoch(opener)
@@ -124,15 +126,19 @@ class LoopEpochs:
         self._loaded = None
         return begun
 
-    def _open_epoch(self, opener: Opener, done: int = 0) -> tuple[_Iteration, CombinedIterator]:
+    def _open_epoch(self, opener: Opener, done: int = 0, back: int = 0) -> tuple[_Iteration, CombinedIterator]:
         runner, at_start = self._runner, generators.encode_all(self._loader.generators())
         runner.start_epoch(runner.epoch)
-        steps = runner.train(runner.start_positions(), opener, done=done)
+        positions = [at._replace(batches=max(at.batches - back, 0)) for at in runner.start_positions()]
+        steps = runner.train(positions, opener, done=done)
         return _Iteration(runner.epoch, steps.positions[0], at_start, done), steps
 
-    def _open_loaded_epoch(self, record: FabricRecord, opener: Opener) -> tuple[_Iteration, CombinedIterator]:
+    def _open_loaded_epoch(
+        self, record: FabricRecord, opener: Opener, back: int = 0
+    ) -> tuple[_Iteration, CombinedIterator]:
+        """Opens the saved epoch, ``back`` batches before its position."""
         self._restore_generators(record["epoch_generators"])
-        begun = self._open_epoch(opener, record["batch"])
+        begun = self._open_epoch(opener, record["batch"], back)
         self._restore_generators(record["generators"])
         return begun
 
@@ -154,6 +160,8 @@ class LoopEpochs:
             ranks = self._collect(ranks[0], f"{loader.context.salt}/{now.epoch}/{now.batches}")
         loaders, states, at_start = map(list, zip(*(each or (None, None, None) for each in ranks), strict=True))
         progress = {"epoch": now.epoch, "batch": now.batches, "finished": now.finished}
+        if loader.runs_on and not may_read_ahead(loader):
+            progress["read_ahead"] = False
         return envelope.seal({**progress, "loaders": loaders, "generators": states, "epoch_generators": at_start})
 
     def _collect(self, own: Any, where: str) -> list[Any]:

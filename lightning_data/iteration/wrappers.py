@@ -1,9 +1,16 @@
 """The iterators that go around one loader's pass: a limit, a look ahead, and an end that all ranks agree on."""
 
+import copy
+import math
+from typing import Any
+
+import torch
+
 from lightning_data.loaders.batch import Batch, BatchIterator, EmptyLoaderError, Wrapper
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.reading import makes_new_batches, may_read_ahead
+from lightning_data.objects.containers import children
 from lightning_data.ranks.base import Ranks
-from lightning_data.report.stats import LoaderStats
 
 _COMPARE_EVERY = 32  # batches, and more often before that
 
@@ -28,17 +35,24 @@ class Limited(Wrapper):
 
 
 class LookAhead(Wrapper):
-    """Finds a pass's last batch by reading one batch ahead."""
+    """Finds a pass's last batch by reading one batch ahead.
 
-    def __init__(self, inner: BatchIterator, stats: LoaderStats) -> None:
+    Where that could overwrite a batch, it does so only once the loader's length is reached, and copies the batch first.
+    """
+
+    def __init__(self, inner: BatchIterator, loader: PreparedLoader) -> None:
         super().__init__(inner)
-        self._stats = stats
+        self._stats, self._freely, self._length = loader.context.stats, may_read_ahead(loader), loader.length()
         self._ahead: Batch | None = None
 
     def __next__(self) -> Batch:
         batch, self._ahead = self._ahead or next(self.inner), None
         if batch.last:
             return batch
+        if not self._freely:
+            if batch.position.batches < (self._length or math.inf) or (safe := _copied(batch)) is None:
+                return batch
+            batch = safe
         self._ahead = next(self.inner, None)
         if self._ahead is None:
             return batch._replace(last=True)
@@ -75,9 +89,31 @@ class EndTogether(Wrapper):
         if having and (self._over or (batch is not None and is_time_to_compare(batch.position.batches))):
             self._loader.compare_ranks(self._ranks)
         if batch is not None and self._over and not batch.last:
-            self.inner.drop_rest(read_on=True)
+            batch = self._drop_rest_after(batch, is_used=lacking < 0)
         if batch is not None and lacking < 0:
             return batch._replace(last=self._over)
         if batch is not None and not batch.position.cycle:
             self._loader.context.stats.dropped += batch.samples
         raise StopIteration
+
+    def _drop_rest_after(self, batch: Batch, is_used: bool) -> Batch:
+        """Drops what follows the batch. That reads on in a stream, so a batch that may be in a buffer is copied."""
+        at_risk = is_used and self._loader.indexed_length() is None and not makes_new_batches(self._loader)
+        safe = _copied(batch) if at_risk else batch
+        self.inner.drop_rest(read_on=safe is not None)
+        return safe or batch
+
+
+def _copied(batch: Batch) -> Batch | None:
+    """Returns the batch with a copy of its data, or None if that holds something like an open file."""
+    try:
+        return batch._replace(data=copy.deepcopy(batch.data, _clones(batch.data)))
+    except Exception:
+        return None
+
+
+def _clones(value: Any) -> dict[int, Any]:
+    """Returns a clone of each tensor by its id, for ``deepcopy``, which would copy the whole base of a view."""
+    if isinstance(value, torch.Tensor):
+        return {id(value): value.clone()}
+    return {key: clone for child in children(value) or () for key, clone in _clones(child).items()}

@@ -36,7 +36,7 @@ class ReadOptions:
 class BatchIterator(Iterator[Batch]):
     """One pass over one loader."""
 
-    reads_ahead = False  # it knows its last batch only by reading on, and that is safe
+    reads_ahead = False  # it knows its last batch only by reading on
     equal_steps = False  # it ends at the same step on every rank
 
     @abstractmethod
@@ -63,7 +63,7 @@ class BatchIterator(Iterator[Batch]):
 
 
 class Wrapper(BatchIterator):
-    """An iterator around another. A subclass writes ``__next__``, and reads ahead only if ``reads_ahead`` allows."""
+    """An iterator around another. A subclass writes ``__next__``, and reads ahead only if `may_read_ahead` allows."""
 
     def __init__(self, inner: BatchIterator) -> None:
         self.inner, self.reads_ahead, self.equal_steps = inner, inner.reads_ahead, inner.equal_steps

@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
+from torch.utils.data import default_collate
 from tqdm.auto import tqdm
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.objects.parts import is_torch_loader
+from lightning_data.loaders.rank_copy import overrides_get_iterator
+from lightning_data.objects.parts import is_torch_loader, overrides_iter
+from lightning_data.options import TRAINER
 from lightning_data.workers.config import LoaderPass
 from lightning_data.workers.lifetime import Lifetime, choose_lifetime, stop_workers
 from lightning_data.workers.loader_iter import RankLoaderIter
@@ -95,6 +98,18 @@ class LoaderReader:
             return self._iterator.lifetime
         copy = self._loader.copy
         return choose_lifetime(self._loader.outer, copy is not None and copy.config.reuses_one_iterator)
+
+
+def makes_new_batches(loader: PreparedLoader) -> bool:
+    """Returns whether no batch can lie in a buffer that the next one refills, as workers or torch's collate make it."""
+    own = loader.loader
+    plain = is_torch_loader(own) and not (overrides_iter(own) or overrides_get_iterator(own))
+    return plain and (own.num_workers > 0 or own.collate_fn is default_collate)
+
+
+def may_read_ahead(loader: PreparedLoader) -> bool:
+    """Returns whether a batch may be read before the step of the one before: if it is new, or where stock does so."""
+    return makes_new_batches(loader) or (loader.context.caller is TRAINER and loader.length() is None)
 
 
 def progress_bar(context: Context, total: int | None, unit: str = "batch") -> "tqdm[Any]":

@@ -1,5 +1,6 @@
 """Reads an order through code that may make more or fewer batches than steps, such as a subclass's ``__iter__``."""
 
+import math
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
@@ -21,12 +22,18 @@ from lightning_data.workers.stream_states import SavedState
 
 
 class SubclassIterator(OrderIterator):
-    """Reads one pass. A resume seeks if each step so far has given one batch, and otherwise reads and skips."""
+    """Reads one pass. A resume seeks if each step so far has given one batch, and otherwise reads and skips.
+
+    Whether a batch is only the first piece of its step shows with the next, which is not read ahead. So a resume after
+    the first batch reads that again, and a loader whose length promises more batches than steps is never sought.
+    """
 
     reads_ahead = _keeps_deliveries = True
 
     def __init__(self, loader: IndexedDescription, position: Position, options: ReadOptions) -> None:
         super().__init__(loader, position, options)
+        if (position.batches, position.entries) == (1, self._layout.span) and not position.restored_by_user:
+            position = position._replace(entries=None)
         self._target, self._ranks, self._scope = position, options.ranks, SeededRng()
         self._keeps_state = loader.keeps_own_state and loader.context.stage == "train"
         self._made: tuple[Any, int] | None = None  # the last batch that came as we made it, and its samples
@@ -36,6 +43,8 @@ class SubclassIterator(OrderIterator):
     def _begin(self) -> None:
         target, order = self._target, self._order
         self._length, self._finished = self._loader.length(), False
+        steps = None if self._evaluates or self._loader.copy.config.endless else self._loader.passes.order_steps()
+        self._splits_steps = steps is not None and (self._length or math.inf) > steps
         start = target._replace(entries=0, restored_by_user=False) if target.entries is None else target
         dealt = order.deal(start, self._tail, eager=overrides_iter(self._loader.loader))  # it may read from a thread
         self._position = start
@@ -102,7 +111,7 @@ class SubclassIterator(OrderIterator):
             self._finished = True
             return None
         plan, rows, traced = self._trace(data)
-        traced &= before.entries is not None and not self._keeps_state
+        traced &= before.entries is not None and not (self._keeps_state or self._splits_steps)
         self._position = before._replace(batches=before.batches + 1, entries=plan.end if traced else None)
         if plan.last:
             self._count_end(plan)

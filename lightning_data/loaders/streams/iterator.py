@@ -10,7 +10,6 @@ from lightning_data.loaders.position import PassEnd, Position
 from lightning_data.loaders.streams import seeking
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
-from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.stream_states import SavedState
@@ -21,6 +20,8 @@ _COUNTED = 32  # batches that are read only to count what is left of a stream
 class StreamIterator(BatchIterator):
     """Yields a stream's batches from a position. It calls the loader's ``iter`` only when the first is asked for."""
 
+    reads_ahead = True
+
     def __init__(self, loader: StreamDescription, position: Position, ranks: Ranks) -> None:
         self._loader, self._start, self._ranks = loader, position, ranks
         self._reader: StreamReader | None = None
@@ -28,9 +29,6 @@ class StreamIterator(BatchIterator):
         self._contents: int | None = None
         # Whether the next pass may go on with an iterator that the stream holds.
         self._may_go_on = position.previous is None or bool(position.past)
-        # Sized iterables that do not collate may refill one buffer, so we do not read ahead in them.
-        collates = is_torch_loader(loader.loader) and (loader.loader.batch_size or loader.workers)
-        self.reads_ahead = bool(collates) or loader.length() is None
 
     def __next__(self) -> Batch:
         batch = self._first() if self._reader is None else self._reader.read()
