@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import torch
+
 from lightning_data.loaders.context import Context
 from lightning_data.objects.pickling import CopyingPickler
 from lightning_data.options import TRAINER
@@ -35,6 +37,19 @@ class _Meeting(NamedTuple):
     alike: bool  # the collectives are of one kind and size
     donor: int  # a rank with the largest batch
     values: list[int]
+
+
+class _ReplayPickler(CopyingPickler):
+    """Sends a tensor that is on a GPU to the reader's current one. torch's pickle would name the sender's."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and obj.is_cuda:
+            return _to_own_gpu, (obj.detach().cpu(), obj.requires_grad)
+        return super().reducer_override(obj)
+
+
+def _to_own_gpu(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.cuda().requires_grad_(requires_grad)
 
 
 class StepGuard:
@@ -108,7 +123,7 @@ class StepGuard:
 
     def share(self, data: list[Any], donor: int) -> list[Any]:
         """Returns the batch of the rank ``donor``. A collective."""
-        own = CopyingPickler.dumps(data) if donor == self._ranks.rank else b""
+        own = _ReplayPickler.dumps(data) if donor == self._ranks.rank else b""
         return pickle.loads(self._ranks.broadcast(own, donor))
 
     def _check(self, meeting: _Meeting) -> None:
