@@ -42,6 +42,7 @@ class LoaderReader:
     def start(self) -> None:
         if self._loader.copy is not None:
             self._loader.copy.passes.arm(self.loader_pass)
+        self.loader_pass.results.for_step = self._loader.outer is self._loader.loader
         started = perf_counter()
         with self._starting_workers():
             self._iterator = iter(self._loader.outer)

@@ -79,6 +79,6 @@ def _worker_config(
         own_threads=own_iter,
         wrap_init=wrap_init,
         static=context.options.static_datasets and not (context.own_loop or own_iter or reuses_one_iterator),
-        feed=context.feed,
+        feed=None if context.own_loop or own_iter else context.feed,
         caller=context.caller,
     )

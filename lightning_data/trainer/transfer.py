@@ -1,4 +1,4 @@
-"""Puts the CUDA feed into Lightning's transfer of a batch, where no hook of the user's could tell."""
+"""Puts the CUDA feed into Lightning's transfer of a batch, if no code of the user's gets the batch before that."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,20 +16,26 @@ _TRANSFER = "transfer_batch_to_device"
 
 def open_feed(adapter: Adapter) -> CudaFeed | None:
     run = adapter.run
-    if not (run.options.fast_paths and has_feed(adapter.device)):
+    if not (run.options.fast_paths and has_feed(adapter.device)) or _looks_at_host_batches(adapter):
         return None
-    feed = CudaFeed(adapter.device, moves_datasets=not _looks_at_host_batches(adapter))
+    feed = CudaFeed(adapter.device, run.local_ranks)
     run.scope.callback(feed.close)
-    if not _has_hook(adapter, _TRANSFER):
-        run.scope.enter_context(override_method(adapter.module, _TRANSFER, partial(_transfer, feed)))
+    run.scope.enter_context(override_method(adapter.module, _TRANSFER, partial(_transfer, feed)))
     return feed
 
 
 def _looks_at_host_batches(adapter: Adapter) -> bool:
     """Returns whether code of the user's gets batches before they are moved."""
-    steps = adapter.module.training_step, adapter.module.validation_step
+    module, trainer = adapter.module, adapter.trainer
+    steps = module.training_step, module.validation_step, module.test_step, module.predict_step
+    if not all(map(_is_lightnings, (trainer.precision_plugin.convert_input, trainer.strategy.batch_to_device))):
+        return True
     fetches = any(takes_iterator(step) for step in steps if callable(step))
     return fetches or _has_hook(adapter, _TRANSFER, "on_before_batch_transfer")
+
+
+def _is_lightnings(method: Callable[..., Any]) -> bool:
+    return getattr(method, "__module__", "").partition(".")[0] in ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 def _has_hook(adapter: Adapter, *hooks: str) -> bool:

@@ -100,6 +100,7 @@ class PassResults:
     dropped: int = 0  # samples of a stream that ``drop_last`` has cut off
     repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
     error: Exception | None = None  # what the iterator raised, since some wrappers swallow it
+    for_step: bool = False  # the batches go to a step of the loop's, and not to code that iterates by itself
 
     def add(self, delivery: Delivery) -> None:
         if self.deliveries is not None:

@@ -41,6 +41,8 @@ class RankLoaderIter(LoaderIterator):
     def start(self) -> None:
         self._due, self._num_yielded, self._failure = False, 0, None
         try:
+            if self._config.feed is not None:
+                self._config.feed.collect(wait=True)  # so that new workers find the last pass's slabs free
             self._loader_pass = self._next_pass()
             self._server.begin(self._loader_pass, self._requests_of(self._loader_pass))
         except Exception as error:
@@ -59,6 +61,10 @@ class RankLoaderIter(LoaderIterator):
             self._loader_pass.results.error = error
             raise
         delivery = result if type(result) is Delivery else Delivery(result)
+        if (feed := self._config.feed) is not None:
+            feed.collect()
+            if not self._loader_pass.results.for_step:
+                delivery = delivery._replace(batch=feed.for_user(delivery.batch))
         self._num_yielded += 1
         self._loader_pass.results.add(delivery)
         return delivery.batch

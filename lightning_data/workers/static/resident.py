@@ -18,7 +18,7 @@ def resident_iterator(
 ) -> IndexedLoaderIter | None:
     """Moves the dataset and returns an iterator over it, unless the user's code would notice or it is too large."""
     feed, batched = config.feed, loader.batch_sampler is not None
-    if feed is None or not (feed.moves_datasets and batched and can_gather(loader.dataset, loader.collate_fn)):
+    if feed is None or not (batched and can_gather(loader.dataset, loader.collate_fn)):
         return None
     if (dataset := feed.resident(loader.dataset)) is None:
         return None

@@ -109,9 +109,11 @@ def _unpack(name: str, worker: int, numbers: list[int], retired: list[int], body
         body = leases[body[0]][: body[2]]
     places, data = pickle.loads(body)
     try:
-        return pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
+        batch = pickle.loads(data, buffers=[leases[slab][offset : offset + size] for slab, offset, size in places])
     except (ConnectionError, EOFError, FileNotFoundError):  # torch's own transport asks the worker for each storage
         return Lost()
+    receiver.lock(worker, numbers, batch)
+    return batch
 
 
 class _BatchPickler(ReturningPickler):

@@ -61,7 +61,7 @@ class Receiver:
         slabs, locks, self._resting = self._slabs[worker], self.store.locks, False
         while number not in slabs:
             slab = Slab.receive(self._channels[worker])
-            slab.locked, slabs[slab.number] = locks is not None and locks.lock(slab.memory), slab
+            slabs[slab.number] = slab
             if len(slab.memory) < _WORTH_HANDING_ON or len(_held_open) > os.sysconf("SC_OPEN_MAX") // 8:
                 slab.close()
             else:
@@ -72,6 +72,18 @@ class Receiver:
         view = np.frombuffer(memoryview(slab.memory)[HEADER:], np.uint8)
         weakref.finalize(view, _release, slab, locks, _forks).atexit = False
         return view
+
+    def lock(self, worker: int, numbers: list[int], batch: Any) -> None:
+        """Page-locks the slabs of a batch that has just arrived, or unlocks them if its step would see into them."""
+        if (locks := self.store.locks) is None:
+            return
+        wanted = locks.takes(batch)
+        for slab in filter(None, map(self._slabs.get(worker, {}).get, numbers)):
+            if wanted:
+                slab.locked = slab.locked or locks.lock(slab.memory)
+            elif slab.locked:
+                locks.unlock(slab.memory.ctypes.data)
+                slab.locked = False
 
     def forget(self, worker: int, numbers: list[int]) -> None:
         for number in numbers:
