@@ -23,11 +23,11 @@ def choose_seeds(loader: Any, order: RankOrder | None, context: Context, earlier
     if context.seeds.version == 1 or context.overfit or (order is None and not reachable):
         return fixed_seeds(loader, order, context, earlier, context.ranks)
     if order is None:
-        by_stream = [[] if each.is_native else [*generators_in(each.source).values()] for each in splitters_of(loader)]
+        by_stream = [[] if each.is_native else _in_stream(each.source, context) for each in splitters_of(loader)]
         held, held_ranks = [each for own in by_stream for each in own], context.ranks
     else:
         by_stream = []
-        held = [] if order.is_computed else [*generators_in(order.sampler, skip=is_dataset).values()]
+        held = [] if order.is_computed else _in_sampler(order.sampler, context)
         held_ranks = ranks if order.distributed_sampler is None else Ranks()
     return LoaderSeeds(
         seed=ranks.broadcast(derive_seed(context.seeds.own, context.salt, 0)),
@@ -40,6 +40,31 @@ def choose_seeds(loader: Any, order: RankOrder | None, context: Context, earlier
         held_ranks=held_ranks,
         shuffle=order.sampler if order is not None and order.is_computed else None,
     )
+
+
+def _in_stream(stream: Any, context: Context) -> list[Any]:
+    unsearched: list[str] = []
+    found = generators_in([stream], unsearched=unsearched) if context.options.seed_dataset_generators else {}
+    note_unsearched(context, unsearched, "stream")
+    return list(found.values())
+
+
+def _in_sampler(sampler: Any, context: Context) -> list[Any]:
+    unsearched: list[str] = []
+    found = generators_in([sampler], skip=is_dataset, unsearched=unsearched)
+    note_unsearched(context, unsearched, "sampler")
+    return list(found.values())
+
+
+def note_unsearched(context: Context, paths: Sequence[str], *roots: str) -> None:
+    """Tells the report where a search for generators stopped short. It began at a list of objects named ``roots``."""
+    if paths:
+        _, root, *rest = paths[0].split(".")
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        context.stats.notes[f"generators of {roots[0]}"] = (
+            f"The search for random generators stopped short of `{'.'.join([roots[int(root)], *rest])}`{more}. A"
+            " generator in there is neither seeded nor restored by a resume, unless you also keep it in an attribute."
+        )
 
 
 def _given_generator(loader: Any, order: RankOrder | None) -> torch.Generator | None:
@@ -63,7 +88,8 @@ def fixed_seeds(
     all_ranks = among or Ranks()
     ranks = all_ranks if order is not None and context.split else Ranks()
     generator, splitters = _given_generator(loader, order), splitters_of(loader) if order is None else []
-    by_stream = [direct_generators(datasets_in(each.source)) for each in splitters]
+    seeded = context.options.seed_dataset_generators
+    by_stream = [direct_generators(datasets_in(each.source)) if seeded else [] for each in splitters]
     held = (
         [each for own in by_stream for each in own] if order is None else direct_generators(samplers_in(order.sampler))
     )

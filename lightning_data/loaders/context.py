@@ -7,6 +7,7 @@ from typing import Any, Literal
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.layout import Tail
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -37,12 +38,18 @@ class Context:
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
+    draws: DrawLog = field(default_factory=DrawLog)
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def pad(self) -> bool:
         return self.tail is Tail.PAD
+
+    @property
+    def seeds_datasets(self) -> bool:
+        """Whether the generators that an indexable dataset holds are seeded for each batch."""
+        return self.stage == "train" and self.options.seed_dataset_generators
 
     @property
     def resume_cure(self) -> str:

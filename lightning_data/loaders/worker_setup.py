@@ -62,7 +62,7 @@ def may_load_ahead(loader: DataLoader[Any], config: WorkerConfig, context: Conte
     """Returns whether workers may load the next pass early: no batch may depend on what its worker loaded before."""
     if not (config.static and loader.persistent_workers):
         return config.static
-    has_unseeded_generators = context.stage != "train" and generators_in((loader.dataset, loader.collate_fn))
+    has_unseeded_generators = not context.seeds_datasets and generators_in((loader.dataset, loader.collate_fn))
     return not has_unseeded_generators and only_seeds(loader.worker_init_fn)
 
 
@@ -81,4 +81,5 @@ def _worker_config(
         static=context.options.static_datasets and not (context.own_loop or own_iter or reuses_one_iterator),
         feed=context.feed,
         caller=context.caller,
+        draws=context.draws,
     )

@@ -12,11 +12,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_data.objects.stream_stage import StreamStage, source_streams
-from lightning_data.objects.walk import attributes, find
+from lightning_data.objects.walk import attributes, find, find_thoroughly
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # The objects behind the functions of `numpy.random` and `random` have no public names.
-_GLOBAL_GENERATORS = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
+GLOBAL_GENERATORS = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
 _NOT_DATA = ("pytorch_lightning", "lightning", "lightning_fabric", "logging", "multiprocessing", "threading", "pandas")
 
 
@@ -64,7 +64,7 @@ def overrides_iter(loader: Any) -> bool:
 def is_generator(value: object) -> bool:
     """Returns whether it is a random generator with a state of its own."""
     own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
-    return own and all(value is not each for each in _GLOBAL_GENERATORS)
+    return own and all(value is not each for each in GLOBAL_GENERATORS)
 
 
 def is_sampler(value: object) -> bool:
@@ -145,8 +145,13 @@ def epoch_setters_in(root: object) -> list[Any]:
     return [each for each in found.values() if not source_streams(each)]
 
 
-def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False) -> dict[str, Any]:
-    """Returns the random generators in an object by path, also those of classes, where MONAI keeps some."""
+def generators_in(
+    root: object, skip: Callable[[object], bool] = lambda _: False, unsearched: list[str] | None = None
+) -> dict[str, Any]:
+    """Returns the random generators in an object by path, also those of classes, where MONAI keeps some.
+
+    It adds to ``unsearched`` the paths of what may hold one and was too large or too deep to search.
+    """
     kinds: dict[type, None] = {}
 
     def enter(value: object) -> bool:
@@ -156,7 +161,9 @@ def generators_in(root: object, skip: Callable[[object], bool] = lambda _: False
         kinds[kind] = None
         return True
 
-    found = find(root, is_generator, enter, depth=24)
+    found, left = find_thoroughly(root, is_generator, enter, depth=24)
+    if unsearched is not None:
+        unsearched += left
     known = set(map(id, found.values()))
     of_classes = {name: each for kind in kinds for name, each in _class_generators(kind).items()}
     return found | {name: each for name, each in of_classes.items() if id(each) not in known}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import compress, islice, repeat
 from operator import is_
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ _COLLECTIONS = (list, tuple, dict, deque)
 _SHORT, _SAMPLE = 32, 4  # a longer collection is read on only if something is found in its first few members
 _MANY_PARTS, _PARTS_SAMPLE = 2000, 32  # the same for datasets and transforms, which are sampled throughout
 _PATIENCE = 20_000  # objects in a row without a find, after which no more collections are opened
+_SCANNED, _ALWAYS_SCANNED = 2**15, 2**8  # objects in long collections: in a thorough search, and then still in each
 _MOST_ATTRIBUTES = 4_000_000
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
@@ -87,6 +89,15 @@ def find(
     return search.found
 
 
+def find_thoroughly(
+    root: object, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], depth: int
+) -> tuple[dict[str, Any], list[str]]:
+    """Like `find`, but also scans long collections. Returns the finds, and the paths at which it stopped short."""
+    search = _ThoroughSearch(wanted, enter, sampled=False)
+    search.visit("", root, depth)
+    return search.found, search.unsearched
+
+
 class _Search:
     def __init__(self, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], sampled: bool) -> None:
         self._wanted, self._enter, self._sampled = wanted, enter, sampled
@@ -99,10 +110,11 @@ class _Search:
             return
         self._seen.add(id(value))
         self._fruitless += 1
-        if depth and isinstance(value, _COLLECTIONS):
-            if self._fruitless < _PATIENCE:
-                self._visit_collection(path, value, depth - 1)
-        elif depth and self._enter(value):
+        if not depth or (isinstance(value, _COLLECTIONS) and self._fruitless >= _PATIENCE):
+            self._stop_at(path, value)
+        elif isinstance(value, _COLLECTIONS):
+            self._visit_collection(path, value, depth - 1)
+        elif self._enter(value):
             is_module = isinstance(value, torch.nn.Module)
             for key, member in members(value):
                 if is_module and isinstance(member, torch.nn.Module):
@@ -120,6 +132,14 @@ class _Search:
         self._visit_members(path, sample, depth)
         if len(self.found) > before or any(self._wanted(member) for _, member in sample):
             self._visit_members(path, held, depth)
+        elif len(sample) < len(collection):
+            self._visit_data(path, collection, depth)
+
+    def _visit_data(self, path: str, collection: Any, depth: int) -> None:
+        """Is called for a long collection with no find in its first members, which is taken for data."""
+
+    def _stop_at(self, path: str, value: Any) -> None:
+        """Is called for what is too deep, or comes after too many fruitless objects."""
 
     def _visit_parts(self, path: str, collection: Any, depth: int) -> None:
         if len(collection) > _MANY_PARTS:
@@ -127,7 +147,7 @@ class _Search:
             sample = list(enumerate(parts[:: len(parts) // _PARTS_SAMPLE]))
             if self._sampled:
                 return self._visit_members(path, sample, depth)
-            trial = _Search(self._wanted, self._enter, sampled=True)
+            trial = type(self)(self._wanted, self._enter, sampled=True)
             trial._seen = set(self._seen)
             trial._visit_members(path, sample, depth)
             key = hash((getattr(self._wanted, "__code__", None), *map(id, parts)))
@@ -159,3 +179,60 @@ class _Search:
             if type(member) not in _ATOMS:  # paths are compared between processes, so they hold no addresses
                 name = key if isinstance(key, str | int) else f"#{len(self.found)}/{number}"
                 self.visit(f"{path}.{name}", member, depth)
+
+
+class _ThoroughSearch(_Search):
+    """Scans the types in a long collection, which is far cheaper than visiting it, and visits it if one is wanted."""
+
+    def __init__(self, wanted: Callable[[Any], bool], enter: Callable[[Any], bool], sampled: bool) -> None:
+        super().__init__(wanted, enter, sampled)
+        self.unsearched: list[str] = []
+        self._budget = _SCANNED
+
+    def _visit_data(self, path: str, collection: Any, depth: int) -> None:
+        holds = self._scan(collection, depth)
+        if holds or (holds is None and isinstance(collection, dict) and len(collection) <= _ALWAYS_SCANNED):
+            fruitless, self._fruitless = self._fruitless, 0
+            self._visit_members(path, members(collection), depth)
+            self._fruitless = min(fruitless, self._fruitless)
+        elif holds is None:
+            self._stop_at(path, collection)
+
+    def _scan(self, collection: Any, depth: int) -> bool | None:
+        """Returns whether something wanted and not yet seen is in there, or None if there is too much to tell."""
+        collections, objects, room = [collection], list[Any](), self._budget + _ALWAYS_SCANNED
+        for _ in range(2 * depth + 1):  # an object's `__dict__` can be a level of its own
+            if sum(map(len, collections)) + len(objects) > room:
+                return None
+            level = gc.get_referents(*collections, *objects)
+            room -= len(level)
+            self._budget = max(min(self._budget, room), 0)
+            types, collections, objects = list(map(type, level)), [], []
+            for kind in set(types) - _ATOMS:
+                new = {id(each): each for each in compress(level, map(is_, types, repeat(kind)))}
+                alike = [each for key, each in new.items() if key not in self._seen]
+                if issubclass(kind, _COLLECTIONS):
+                    collections += alike
+                elif any(map(self._wanted, alike[:2])):  # one may be a global generator
+                    return True
+                elif kind is FunctionType:  # its referents would include its module's globals
+                    collections += [[member for _, member in _closure(each)] for each in alike]
+                elif alike and not issubclass(kind, type | ModuleType) and self._enter(alike[0]):
+                    objects += alike
+            if not collections and not objects:
+                return False
+        return None
+
+    def _stop_at(self, path: str, value: Any) -> None:
+        if not self._wanted(value) and not self._is_plain_data(value, 4):
+            self.unsearched.append(path)
+
+    def _is_plain_data(self, value: Any, depth: int) -> bool:
+        """Returns whether it shows nothing that could hold a find. A collection is judged by both of its ends."""
+        if isinstance(value, _COLLECTIONS):
+            held = dict.values(value) if isinstance(value, dict) else value
+            ends = (*islice(held, _SAMPLE), *islice(reversed(held), _SAMPLE))
+            return depth > 0 and all(self._is_plain_data(each, depth - 1) for each in ends)
+        if type(value) in _ATOMS or isinstance(value, PurePath):
+            return True
+        return not self._wanted(value) and not (self._enter(value) and any(True for _ in members(value)))

@@ -52,6 +52,9 @@ def reseed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    # Only this private name gives a `RandomState`'s bit generator, and `seed` refuses any but the default kind.
+    elif not isinstance(bits := getattr(generator, "_bit_generator", None), np.random.MT19937 | None):
+        generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
     else:
         generator.seed(seed % 2**32)
 

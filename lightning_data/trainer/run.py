@@ -11,6 +11,7 @@ from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.options import DataOptions
 from lightning_data.order.layout import Tail
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import CallState
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.node import Node, on_node
@@ -45,6 +46,7 @@ class Run:
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, Any] = field(default_factory=dict)
+    draws: DrawLog = field(default_factory=DrawLog)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
@@ -92,6 +94,7 @@ class Run:
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             sampler_progress=self.sampler_progress,
+            draws=self.draws,
             warned=self.warned,
             distributed=place.distributed,
             feed=self.feed,

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from lightning_data.objects.overrides import override_method
 from lightning_data.options import TRAINER, DataOptions
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import CallState, move_on
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.table import Report
@@ -51,6 +52,7 @@ class TrainerMixin(TrainerBase):
     _lightning_subclasses: ClassVar[dict[type, type]]  # ours, by the class of Lightning's that each extends
     _call_state: CallState | None = None
     _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
+    _dataset_draws: DrawLog | None = None  # of the call that is under way
     _outcome_path: Path | None = None
     _report_rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
 
@@ -102,14 +104,17 @@ class TrainerMixin(TrainerBase):
         check_arguments(self._lightning_names, name, arguments)
         resumes = arguments.get("ckpt_path") or self.ckpt_path
         self._call_state, self._has_looped = CallState(), False
+        outer_draws, self._dataset_draws = self._dataset_draws, DrawLog()
         try:
             with keeping_earlier_checkpoints(self) if resumes else nullcontext():
                 if isinstance(self.strategy.launcher, self._lightning_names.Launcher):
                     return self._launch_call(name, lambda: stock(*args, **kwargs))
                 return stock(*args, **kwargs)
         finally:
+            draws, self._dataset_draws = self._dataset_draws, outer_draws
             if self._has_looped or self.interrupted:  # the Tuner's trials leave the generator as it was, as on stock
                 move_on()
+                draws.move_on()
 
     def _launch_call(self, name: str, call: Callable[[], Any]) -> Any:
         with launching(self) as launch:
@@ -155,7 +160,9 @@ class TrainerMixin(TrainerBase):
         self._adopt_parts()
         adapter, connector = self._data_adapter, self.data_connector
         fit, outer, nested = fit_loop_of(adapter), self._loader_hooks, adapter.running
-        run = Run(connector.options, SeedSource(self._call_state or CallState()))
+        run = Run(
+            connector.options, SeedSource(self._call_state or CallState()), draws=self._dataset_draws or DrawLog()
+        )
         adapter.launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(adapter)
         self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(adapter)]
 

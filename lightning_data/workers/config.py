@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_data.options import TRAINER, Caller, DataOptions
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.report.stats import LoaderStats
 from lightning_data.workers.bad_samples.log import BadSampleLog
 from lightning_data.workers.bad_samples.replacing import Refill, Repair
@@ -30,6 +31,7 @@ class WorkerConfig:
     feed: CudaFeed | None = None
     bad_samples: BadSampleLog | None = None  # None unless `max_bad_samples` covers the loader
     caller: Caller = TRAINER
+    draws: DrawLog = field(default_factory=DrawLog)  # for loading without workers
     stopped_pools: StoppedPools = field(default_factory=StoppedPools)
 
     @property

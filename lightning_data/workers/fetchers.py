@@ -10,14 +10,14 @@ import numpy as np
 
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.notes import add_note
-from lightning_data.objects.parts import generators_in
-from lightning_data.order.keys import derive_seed, nth
-from lightning_data.randomness import generators
+from lightning_data.order.keys import derive_seed
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
 from lightning_data.workers.bad_samples.replacing import may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
 from lightning_data.workers.errors import name_samples
 from lightning_data.workers.gather import is_torch_subset
+from lightning_data.workers.held_generators import HeldGenerators
 from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 from lightning_data.workers.threads import Threads
 
@@ -34,7 +34,8 @@ class Fetcher:
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
     status: Any = None  # the `WorkerStatus` of that process
     faster_collate: Callable[[Any], Any] | None = None  # gives the same batches as `collate_fn`
-    _held: list[tuple[Any, int]] | None = None
+    draws: DrawLog = field(default_factory=DrawLog)  # the run's, if it loads from the rank's own dataset
+    _held: HeldGenerators | None = None
 
     def fetch(self, request: FetchRequest) -> Any:
         raise NotImplementedError
@@ -47,6 +48,8 @@ class Fetcher:
 
     def begin_pass(self, settings: PassSettings) -> None:
         """Takes a pass's settings. In a worker it repeats the calls of ``set_epoch`` that the rank has made since."""
+        if self._held is not None:
+            self._held.put_back()
         if self.worker is not None:
             calls = zip(self.listeners, self.settings.epoch_calls, settings.epoch_calls, strict=False)
             if due := [(listener, new) for listener, old, new in calls if new is not None and new != old]:
@@ -55,14 +58,28 @@ class Fetcher:
                         listener.set_epoch(*args, **kwargs)
         self.settings, self._held = settings, None
 
-    def seeded_generators(self, number: int) -> AbstractContextManager[None]:
-        """Seeds the generators that the dataset and the collate function hold, for one batch."""
+    def seeded_generators(self, request: FetchRequest, threaded: bool = False) -> AbstractContextManager[None]:
+        """Returns the scope of one batch, in which `read` seeds the generators that the dataset holds."""
         if not (keys := self.settings.generator_keys):
             return nullcontext()
         if self._held is None:  # they are looked up here, as a `worker_init_fn` may have made new ones
-            found = generators_in((self.dataset, self.collate_fn))
-            self._held = [(generator, keys[path]) for path, generator in found.items() if path in keys]
-        return generators.seeded([each for each, _ in self._held], [nth(key, number) >> 1 for _, key in self._held])
+            self._held = HeldGenerators(self.dataset, self.collate_fn, keys, self.draws, threaded)
+        return self._held.batch(request.number, runs_on=threaded and request.following is not None)
+
+    def read(self, index: Any) -> Any:
+        if self._held is None:
+            return self.dataset[index]
+        return self._held.load(lambda each: self.dataset[each], index)
+
+    def has_getitems(self) -> bool:
+        source = self.dataset
+        while is_torch_subset(source):
+            source = source.dataset
+        return bool(getattr(source, "__getitems__", None))
+
+    def read_many(self, indices: Any) -> Any:
+        load = self.dataset.__getitems__
+        return load(indices) if self._held is None else self._held.load(load, indices)
 
     def note(self, error: Exception, what: str) -> None:
         add_note(error, f"While {what} of {self.name}.")
@@ -82,9 +99,9 @@ class IndexFetcher(Fetcher):
 
     def fetch(self, request: FetchRequest) -> Any:
         if request.settings is not None:
-            self.begin_pass(request.settings)
             if self._threads is not None:
                 self._threads.forget()
+            self.begin_pass(request.settings)
         if self.gather is not None and (batch := self.gather(self.dataset, request.indices)) is not None:
             return batch
         if self.worker is not None:
@@ -104,14 +121,14 @@ class IndexFetcher(Fetcher):
             request = request._replace(indices=request.indices.tolist())
         if not self.settings.generator_keys:
             return self._load(request)
-        with self.seeded_generators(request.number):
+        with self.seeded_generators(request, threaded=bool(self.threads) and self.batched and not self.has_getitems()):
             return self._load(request)
 
     def _load(self, request: FetchRequest) -> Any:
         indices = request.indices
         if not self.batched:
             samples = self._sample(indices)
-        elif self._has_getitems():
+        elif self.has_getitems():
             samples = self._samples(indices)
         elif self.threads:
             samples = self._on_threads(request, self._sample)
@@ -126,12 +143,6 @@ class IndexFetcher(Fetcher):
             self.note(error, f"collating {name_samples(indices)}")
             raise
 
-    def _has_getitems(self) -> bool:
-        source = self.dataset
-        while is_torch_subset(source):
-            source = source.dataset
-        return bool(getattr(source, "__getitems__", None))
-
     def _on_threads(self, request: FetchRequest, load: Callable[[Any], Any]) -> list[Any]:
         if self._threads is None:
             self._threads = Threads(self.threads, load)
@@ -139,14 +150,14 @@ class IndexFetcher(Fetcher):
 
     def _samples(self, indices: Any) -> Any:
         try:
-            return self.dataset.__getitems__(indices)
+            return self.read_many(indices)
         except Exception as error:
             self._note_loading(error, indices)
             raise
 
     def _sample(self, index: Any) -> Any:
         try:
-            return self.dataset[index]
+            return self.read(index)
         except StopIteration as error:  # it would pass for the end of the epoch, on this rank alone
             raise RuntimeError(f"The dataset of {self.name} raised StopIteration at {name_samples(index)}.") from error
         except Exception as error:

@@ -40,7 +40,7 @@ class IndexedLoaderIter(RankLoaderIter):
             if self._static:
                 server = LoadAhead(server, requests_of)
         else:
-            server = InlineServer(loader, make_fetcher)
+            server = InlineServer(loader, partial(make_fetcher, draws=config.draws))
         if rules is not None:
             server = SkipBadSamples(server, config, rules, batched=loader.batch_sampler is not None)
         return ReplaceDeadWorkers(server, config) if loader.num_workers else server, requests_of

@@ -32,10 +32,10 @@ class SeededDataset(WorkerJob):
             if fetcher.worker is not None:
                 seed_globals(request.seed)
         try:
-            with nullcontext() if request is None else fetcher.seeded_generators(request.number):
-                if getattr(fetcher.dataset, "__getitems__", None):
-                    return fetcher.dataset.__getitems__(list(indices))
-                return [fetcher.dataset[index] for index in indices]
+            with nullcontext() if request is None else fetcher.seeded_generators(request):
+                if fetcher.has_getitems():
+                    return fetcher.read_many(list(indices))
+                return [fetcher.read(index) for index in indices]
         except Exception as error:
             fetcher.note(error, f"loading {name_samples(indices)}")
             raise

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from lightning_data.loaders.batch import BatchIterator, ReadOptions
-from lightning_data.loaders.choosing_seeds import fixed_seeds
+from lightning_data.loaders.choosing_seeds import fixed_seeds, note_unsearched
 from lightning_data.loaders.fixed_seeds import FixedSeeds
 from lightning_data.loaders.indexed.description import IndexedDescription
 from lightning_data.loaders.indexed.digests import digests_of
@@ -61,7 +61,12 @@ class IndexedLoader(IndexedDescription):
         return given | {f"data{path}": each for path, each in self.dataset_generators().items()}
 
     def dataset_generators(self) -> dict[str, Any]:
-        return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
+        if not self.context.seeds_datasets:
+            return {}
+        unsearched: list[str] = []
+        found = generators_in((self.dataset, self.loader.collate_fn), unsearched=unsearched)
+        note_unsearched(self.context, unsearched, "dataset", "collate_fn")
+        return found
 
     def _dataset_digests(self) -> dict[str, int]:
         """Digests each generator's state. As in torch, two in one state draw alike, but one in two loaders does not."""

@@ -67,7 +67,7 @@ class SkippingFetcher(IndexFetcher):
 
     def _loads_many(self, indices: Any) -> bool:
         """Returns whether one call of the dataset gives all samples, as a list of indices asks without a batch size."""
-        return self._has_getitems() if self.batched else is_batch(indices)
+        return self.has_getitems() if self.batched else is_batch(indices)
 
     def _load_together(self, request: FetchRequest, indices: list[Any], suspect: bool) -> Any:
         def load(some: list[Any]) -> Any:

@@ -9,6 +9,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_data.objects.parts import datasets_in, generators_in
 from lightning_data.randomness import generators
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.processes.worker import WorkerJob, seed_worker
 
@@ -51,6 +52,7 @@ class RenewingJob(WorkerJob):
 
     def _renew(self, settings: PassSettings) -> None:
         self._undo()
+        self.fetcher.draws = DrawLog()
         known, info = self.fetcher.settings, get_worker_info()
         assert info is not None
         if settings.epoch_call_count != known.epoch_call_count:  # the same epoch may have been set again

@@ -1,0 +1,86 @@
+"""Notes the attributes of some objects, so that what a call then does to them can be seen and undone."""
+
+import io
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from lightning_data.objects.parts import is_plain_iterator
+from lightning_data.objects.walk import attributes
+
+Attribute = tuple[int, str]  # the holder's place in the snapshot, and the name
+
+
+class _Value(NamedTuple):
+    value: Any
+    length: int | None  # of a collection that can change in place
+
+
+_ABSENT = _Value(object(), None)
+
+
+def _values(holder: object) -> dict[str, _Value]:
+    return {
+        name: _Value(value, len(value) if isinstance(value, list | dict | deque | set) else None)
+        for name, value in attributes(holder).copy().items()  # other threads may be loading
+    }
+
+
+class Snapshot:
+    """Holds each attribute's value, and a collection's length. It copies no collection."""
+
+    def __init__(self, holders: Iterable[object]) -> None:
+        self._holders = list(holders)
+        self._before = list(map(_values, self._holders))
+
+    def changes(self) -> dict[Attribute, tuple[_Value, _Value]]:
+        """Returns the attributes that have another value or length now, each as it was and as it is."""
+        found = {}
+        for place, (before, now) in enumerate(zip(self._before, map(_values, self._holders), strict=True)):
+            for name in before.keys() | now.keys():
+                old, new = before.get(name, _ABSENT), now.get(name, _ABSENT)
+                if old.value is not new.value or old.length != new.length:
+                    found[place, name] = old, new
+        return found
+
+    def has_new_attribute(self) -> bool:
+        """Returns whether something other than a file was assigned to an attribute that was absent, None or empty."""
+        return any(
+            (old is _ABSENT or old.value is None or old.length == 0)
+            and old.value is not new.value
+            and new.value is not None
+            and not isinstance(new.value, io.IOBase)
+            for old, new in self.changes().values()
+        )
+
+    def can_undo(self) -> bool:
+        """Returns False if something may have been used up: a collection has shrunk, or an iterator is held."""
+        if any(is_plain_iterator(now.value) for holder in self._holders for now in _values(holder).values()):
+            return False
+        return all(old.length is None or len(old.value) >= old.length for old, _ in self.changes().values())
+
+    def undo(self, changed: Iterable[Attribute]) -> None:
+        """Gives these attributes their values back, and takes from their collections what has been added."""
+        for place, name in self.changes().keys() & changed:
+            holder, old = self._holders[place], self._before[place].get(name, _ABSENT)
+            own = getattr(holder, "__dict__", {})
+            if name in own and old is _ABSENT:
+                del own[name]
+            elif name in own:
+                own[name] = old.value
+            elif old is _ABSENT:  # a slot
+                object.__delattr__(holder, name)
+            else:
+                object.__setattr__(holder, name, old.value)
+            if old.length is not None:
+                _shorten(old.value, old.length)
+
+
+def _shorten(collection: Any, length: int) -> None:
+    if isinstance(collection, set) and length:  # it does not tell which members are new
+        return
+    while len(collection) > length:
+        if isinstance(collection, dict):
+            collection.popitem()
+        else:
+            collection.pop()
