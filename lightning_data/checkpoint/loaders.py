@@ -6,9 +6,11 @@ from typing import Any
 
 from lightning_data.checkpoint import positions
 from lightning_data.checkpoint.format import LoaderRecord, SeedsRecord
+from lightning_data.loaders.context import Context
 from lightning_data.loaders.fixed_seeds import FixedSeeds
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader, SavedShape
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 
@@ -42,8 +44,8 @@ def record_of(loader: PreparedLoader, position: Position) -> LoaderRecord:
         dataset_integers=loader.dataset_integers,
         user_epochs=user_epochs,
     )
-    if (progress := loader.context.sampler_progress.get(loader.context.salt)) is not None:
-        record["mix"] = progress
+    if (progress := loader.context.mix_progress) is not None:
+        record["mix"] = progress.record((position.epoch, position.cycle), position.entries)
     return record
 
 
@@ -107,12 +109,19 @@ class StoredLoader:
     def _changed_data(self, loader: PreparedLoader) -> dict[str, str]:
         changed = _changed(self.record["data"], describe(loader))
         changed.pop("stream_length" if self.record["shape"] == loader.shape() else "length", None)  # that is in batches
-        return changed
+        free = () if self.record["position"]["entries"] is None else loader.may_change
+        return {name: change for name, change in changed.items() if name not in free}
 
     def _is_restored_by_user(self, loader: PreparedLoader) -> bool:
         """Whether the user's own code has restored the position."""
         alike = self._own and self.record["shape"] == loader.shape()
         return self.user_loads and alike and self.record["integers"] != loader.integers and not loader.keeps_own_state
+
+    def restore_mix(self, context: Context) -> None:
+        """Restores how far a `MixSampler` had come. Format 2 has no record of one inside a sampler of the user's."""
+        stored = self.record.get("mix", {} if "mix_weights" in self.record["data"] else None)
+        if context.stage == "train" and (stored is not None or context.mix_progress is not None):
+            context.sampler_progress.setdefault(context.salt, MixProgress()).load(stored)
 
     def with_stored_seeds(self, loader: PreparedLoader) -> PreparedLoader:
         return _with_seeds(loader, self.record["seeds"], self._own)

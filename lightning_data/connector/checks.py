@@ -21,6 +21,7 @@ from lightning_data.loaders.indexed.digests import subset_digest
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.samplers.base import SeededSampler, is_stateless
 from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.containers import children
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import datasets_in, is_torch_loader, length_of, samplers_in
@@ -124,6 +125,11 @@ def check_our_samplers(order: RankOrder, context: Context) -> list[SeededSampler
         raise TypeError(
             f"{context.name} has a `LengthBatchSampler` as its `sampler`, and that yields whole batches. Pass it as"
             " `batch_sampler`, with no `batch_size`."
+        )
+    if isinstance(order.sampler, MixSampler) and ours and order.layout.divisible:
+        raise TypeError(
+            f"{context.name} has a `MixSampler` as its `batch_sampler`, and that yields single indices. Pass it as"
+            " `sampler`, with a `batch_size`."
         )
     return ours
 

@@ -46,6 +46,7 @@ class LoopEpochs:
         self._stepping: _Iteration | None = None  # that gave the latest batch; one may run inside another
         self._loaded: tuple[FabricRecord, SavedStage] | None = None  # until an iteration has gone on from it
         self._chosen = False  # the loop sets its epochs itself
+        self._common_epoch = -1  # the latest that was chosen or loaded, which all ranks are sure to have read
         self._latest_save = "", 0  # where `state_dict` was last called, and how often
 
     @property
@@ -53,6 +54,9 @@ class LoopEpochs:
         return self._runner.loaders[0]
 
     def choose(self, epoch: int) -> None:
+        if self._loader.dealt and (progress := self._loader.context.mix_progress) is not None:
+            progress.forget_after(self._common_epoch)  # this rank may have looked at a batch by itself
+        self._common_epoch = epoch
         self._runner.choose_epoch(epoch)
         self._open, self._stepping, self._chosen = None, None, True
 
@@ -184,6 +188,7 @@ class LoopEpochs:
             from_next_epoch=self._loader.context.options.resume_from_next_epoch,
         )
         self._runner.load(saved)
+        self._common_epoch = saved.epoch
         self._runner.choose_epoch(record.get("chosen_epoch", saved.epoch))
         self._loaded, self._open, self._stepping = (record, saved), None, None
 

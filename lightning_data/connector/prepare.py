@@ -23,6 +23,7 @@ from lightning_data.loaders.passes import Passes
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.rank_copy import RankCopy, original_of, overrides_get_iterator
 from lightning_data.loaders.samplers.base import SeededSampler
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, SamplerStart
 from lightning_data.loaders.streams import hugging_face
 from lightning_data.loaders.streams.loader import StreamLoader
@@ -97,6 +98,7 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     order = RankOrder.of(loader, context)
     integers = integers_in(samplers_in(order.sampler))
     mixer = _find_mixer(check_our_samplers(order, context), context)
+    order = _with_progress(order, mixer)
     seeds = choose_seeds(loader, order, context, [each.seeds for each in earlier])
     order, seeds, first = _split_order(order, seeds, epoch)
     listeners = EpochListeners(context.epoch_calls)
@@ -109,9 +111,16 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
         copy.passes.run_on()  # the loader cuts its epochs from one endless iterator, so it is read as a stream
         return StreamLoader(**common, check=SplitCheck(context, [], 0, needed=False), continuous=True, order=order)
     common.update(digests_of(loader.dataset, seeds))
-    prepared = IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mixer=mixer)
-    prepared.go_on_from(context.sampler_progress.get(context.salt), epoch)
-    return prepared
+    return IndexedLoader(**common, earlier=tuple(earlier), integers=integers, mixer=mixer)
+
+
+def _with_progress(order: RankOrder, mixer: SeededSampler[Any] | None) -> RankOrder:
+    """Lets a mix go on from what was trained on, also by the loader that this one replaces."""
+    context = order.context
+    if context.stage != "train" or all(part._source_sizes() is None for part in order.our_samplers):
+        return order
+    progress = context.sampler_progress.setdefault(context.salt, MixProgress())
+    return order if mixer is None or context.overfit else replace(order, progress=progress)
 
 
 def _find_mixer(samplers: list[SeededSampler[Any]], context: Context) -> SeededSampler[Any] | None:

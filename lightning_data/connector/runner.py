@@ -143,8 +143,7 @@ class StageRunner:
         self._saved, self._stored, self.epoch = saved, {}, saved.epoch
         for at, (loader, record) in enumerate(zip(self.loaders, saved.records, strict=False)):
             stored = StoredLoader(record, saved.epoch + saved.finished, saved.borrowed, saved.user_loads)
-            if "mix" in record:
-                loader.go_on_from(record["mix"], saved.epoch + saved.ends_epoch)
+            stored.restore_mix(loader.context)
             if is_old_source is None:
                 loader = self.loaders[at] = stored.with_stored_seeds(loader)
             has_state = loader.keeps_own_state or loader.keeps_stream_states

@@ -36,6 +36,12 @@ def count(loader: PreparedLoader, batch: Batch) -> None:
     stats.repeated += batch.samples if batch.position.cycle else batch.repeats
     if stats.sources is not None:
         stats.sources.add(batch.sources)
+        _reach(loader, batch.position)
+
+
+def _reach(loader: PreparedLoader, position: Position) -> None:
+    if (progress := loader.context.mix_progress) is not None:
+        progress.reach((position.epoch, position.cycle), position.entries)
 
 
 def _warn_of_pairs(loader: PreparedLoader, loaders: Sequence[PreparedLoader]) -> None:
@@ -69,6 +75,7 @@ class CombinedIterator(Iterator[StepBatch]):
         ]
         self._spent = [False] * len(loaders)  # the member's pass has given its last batch
         self._over = False
+        self._before = tuple(positions)  # the latest step
 
     def _has_ended(self, at: int) -> bool:
         if (steps := self._loaders[at].cycle_to) is not None:
@@ -82,6 +89,7 @@ class CombinedIterator(Iterator[StepBatch]):
         if self._over or self._is_over():
             raise StopIteration
         batches: list[Batch | None] = [None] * len(self._members)
+        self._before = tuple(self.positions)
         for at in self._deciding:  # first those that may yet end unannounced
             if self._loaders[at].cycle_to is None and not self._has_ended(at):
                 batches[at] = self._read(at)
@@ -136,6 +144,11 @@ class CombinedIterator(Iterator[StepBatch]):
             for at, member in enumerate(self._members):
                 if not (self._spent[at] or self._has_ended(at)):
                     member.drop_rest(read_on=False)
+
+    def give_back(self) -> None:
+        """Notes that the latest step was not trained on, so that a `MixSampler` gives its samples again."""
+        for loader, position in zip(self._loaders, self._before, strict=True):
+            _reach(loader, position)
 
     def empty_loaders(self) -> list[PreparedLoader]:
         return [loader for loader, spent in zip(self._loaders, self._spent, strict=True) if spent]

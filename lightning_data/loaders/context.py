@@ -2,9 +2,10 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import RunSeeds
@@ -36,13 +37,18 @@ class Context:
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
+    sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def pad(self) -> bool:
         return self.tail is Tail.PAD
+
+    @property
+    def mix_progress(self) -> MixProgress | None:
+        """How far training has come in this loader's `MixSampler`, if it has or had one."""
+        return self.sampler_progress.get(self.salt)
 
     @property
     def resume_cure(self) -> str:

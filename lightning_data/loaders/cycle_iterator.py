@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from numbers import Integral
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,9 +20,9 @@ class CycleIterator(Generic[T]):
             raise TypeError(
                 f"`CycleIterator` takes one loader, not a `{type(loader).__name__}`. Wrap each loader by itself."
             )
-        if length is not None and (not isinstance(length, int) or length < 1):
+        if length is not None and (not isinstance(length, Integral) or length < 1):
             raise ValueError(f"`CycleIterator(length={length!r})` must be a positive integer, or None for no end.")
-        self.loader, self.length = loader, length
+        self.loader, self.length = loader, None if length is None else int(length)
 
     def __iter__(self) -> Iterator[T]:
         return islice(self._cycle(), self.length)

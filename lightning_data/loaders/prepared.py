@@ -213,8 +213,10 @@ class PreparedLoader(ABC):
     def rescaling_cure(self) -> str:
         return self.context.resume_cure
 
-    def go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> None:  # noqa: B027
-        """Hands its sampler the progress of an earlier one. See `SeededSampler._go_on_from`."""
+    @property
+    def may_change(self) -> tuple[str, ...]:
+        """The facts of `describe` that may change inside an epoch, if the position is one in its order."""
+        return ()
 
     def items_consumed(self, position: Position) -> int | None:
         """Returns the items that all ranks have consumed, if we deal out a stream's items."""

@@ -1,7 +1,9 @@
 """Checks the weights of a mix."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set, Sized
+from itertools import islice
+from numbers import Integral
 from reprlib import repr as brief
 from typing import Any
 
@@ -17,7 +19,12 @@ def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Sha
                 " one weight for each source."
             )
         weights = [weights[name] for name in sizes]
-    values = _numbers(weights, caller)
+    values = _numbers(weights, caller, most=len(sizes) + 1)
+    if len(values) > len(sizes) and not isinstance(weights, Sized):
+        raise ValueError(
+            f"`{caller}` got more weights than its {len(sizes)} sources from {brief(weights)}, which may be endless."
+            " Give a list with one weight for each source."
+        )
     if len(values) != len(sizes):
         raise ValueError(
             f"`{caller}` got {len(values)} weights, {brief(values)}, for {len(sizes)} sources. Give one weight for"
@@ -40,11 +47,13 @@ def shares_of(weights: Any, sizes: Mapping[Any, int | None], caller: str) -> Sha
     return tuple(next(shares) if value else 0 for value in values)
 
 
-def _numbers(weights: Any, caller: str) -> Sequence[float]:
+def _numbers(weights: Any, caller: str, most: int) -> Sequence[float]:
+    """Returns the weights as Python's numbers. Of an iterable without a length it reads ``most``."""
     try:
         if isinstance(weights, str | Set):
             raise TypeError("It has no order of sources.")
         given = weights.tolist() if hasattr(weights, "tolist") else weights
-        return [each if type(each) is int else float(each) for each in given]
+        given = given if isinstance(given, Sized) else islice(given, most)
+        return [int(each) if isinstance(each, Integral) else float(each) for each in given]
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{caller}` takes one number for each source as `weights`, not {brief(weights)}.") from error

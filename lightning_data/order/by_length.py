@@ -4,7 +4,7 @@ Lengths fall into narrow buckets, and batches are planned on the longest of each
 on how many samples each bucket has, while the order in which they were drawn decides which of them meet.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -99,6 +99,20 @@ class Buckets:
             places[np.repeat(free - (np.cumsum(own) - own), own) + np.arange(len(order))] = order + at
             free += own
         return places
+
+
+def starts_in_order(lengths: Iterable[Numbers], budget: float, most: int) -> Numbers:
+    """Returns where each batch begins if it takes the next samples while their sum fits. ``lengths`` come in chunks."""
+    found, done, rest = [], 0, np.empty(0)
+    for chunk in lengths:
+        some = np.concatenate([rest, chunk])
+        sums, at, starts = np.concatenate([[0], np.cumsum(some)]), 0, []
+        while (end := min(max(int(sums.searchsorted(sums[at] + budget, "right")) - 1, at + 1), at + most)) < len(some):
+            starts.append(done + at)
+            at = end
+        found.append(np.array(starts, np.int64))
+        done, rest = done + at, some[at:]
+    return np.concatenate([*found, np.array([done], np.int64)])
 
 
 def _moments(recipe: Recipe, places: Numbers) -> Numbers:

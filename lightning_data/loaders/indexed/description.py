@@ -77,7 +77,7 @@ class IndexedDescription(PreparedLoader):
         known = self.dealt and self.predictable and not (self.cycle_to or self.leaves_out)
         return (self.passes.entries(), self.order.layout) if known else None
 
-    def guess_after(self, position: Position, tail: Tail) -> Callable[[], LoaderPass] | None:
+    def guess_after(self, position: Position, tail: Tail, most: int | None) -> Callable[[], LoaderPass] | None:
         """Returns a function that predicts the next epoch's pass, or None if workers may not load it early.
 
         A dataset's ``set_epoch`` may write to memory that the workers share, so it is never called early.
@@ -86,4 +86,5 @@ class IndexedDescription(PreparedLoader):
             return None
         if not self.order.is_known_ahead(position.seeds):
             return None
-        return lambda: self.passes.guess(position.epoch + 1, self.seeds.after(position.seeds), tail)
+        order = self.order.after_pass(position, tail, most)
+        return lambda: self.passes.guess(order, position.epoch + 1, self.seeds.after(position.seeds), tail)

@@ -134,10 +134,10 @@ class IndexPasses(Passes):
         settings, queue = self.settings_and_queue(dealt, at, followed=False)
         return LoaderPass(settings, self.listeners.parts, queue.requests)
 
-    def guess(self, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
+    def guess(self, order: RankOrder, epoch: int, seeds: EpochSeeds, tail: Tail) -> LoaderPass:
         """Returns a later epoch's pass, as it will be unless the user changes something."""
         seeds = replace(seeds, sampler=SamplerStart(epoch))
-        return self._untracked_pass(self.order.deal_whole(seeds, 0, tail, on_a_copy=True), Position(epoch, seeds=seeds))
+        return self._untracked_pass(order.deal_whole(seeds, 0, tail, on_a_copy=True), Position(epoch, seeds=seeds))
 
     def take(self) -> LoaderPass:
         return self.extra_pass() if self._runs_on else super().take()

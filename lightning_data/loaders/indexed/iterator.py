@@ -53,7 +53,7 @@ class OrderIterator(BatchIterator):
         settings, self._queue = loader.passes.settings_and_queue(self._dealt._replace(plans=plans), position, True)
         self._results = PassResults(deque() if self._keeps_deliveries else None)
         most = None if self._keeps_deliveries else self._options.most
-        guess = loader.guess_after(position, self._tail)
+        guess = loader.guess_after(position, self._tail, self._options.most)
         requested = LoaderPass(settings, loader.listeners.parts, self._queue.requests, most, guess, self._results)
         self._reader = LoaderReader(loader, requested)
 

@@ -44,12 +44,15 @@ class IndexedLoader(IndexedDescription):
         self.seeds.move_on()
         for sampler in self.order.our_samplers:
             sampler._look_again()
-        return position._replace(seeds=self.passes.take_seeds())
+        position = position._replace(seeds=self.passes.take_seeds())
+        self.order.begin_mix(position, counted=False)
+        return position
 
     def open(self, position: Position, options: ReadOptions) -> BatchIterator:
         if position.batches and self.order.depends_on_past:  # a resume
             self._repeat_passes(position.seeds, position.cycle)
         self.copy.rewind()
+        self.order.begin_mix(position, counted=True)
         if self.predictable and position.entries is not None:
             return IndexedIterator(self, position, options)
         return SubclassIterator(self, position, options)
@@ -103,9 +106,10 @@ class IndexedLoader(IndexedDescription):
     def steps_left(self, position: Position) -> int:
         return 0 if position.cycle else self.passes.order_steps(position.entries or 0) or 0
 
-    def go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> None:
-        if self.mixer is not None and self.context.stage == "train":
-            self.context.sampler_progress[self.context.salt] = self.mixer._go_on_from(progress, epoch)
+    @property
+    def may_change(self) -> tuple[str, ...]:
+        follows = self.order.progress is not None and self.order.is_computed
+        return ("mix_weights", "group_size", "num_samples", "sampler_length") if follows else ()
 
     def as_in_version_1(self) -> FixedSeeds:
         return fixed_seeds(self.original, self.order, self.context)

@@ -1,6 +1,7 @@
 """Describes the global order of one indexable loader, and deals this rank's share of it.
 
 A `RankOrder` never changes. The epoch and its seeds come with each call, so one position always gives the same steps.
+Only a `MixSampler`'s pass also depends on where training left the pass before it.
 """
 
 import warnings
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.indexed.index_source import IndexSource, index_source
@@ -23,6 +24,9 @@ from lightning_data.loaders.indexed.sampler_run import SamplerRun
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.rank_copy import overrides_get_iterator
 from lightning_data.loaders.samplers.base import SeededSampler, is_stateless
+from lightning_data.loaders.samplers.length_batch_sampler import LengthBatchSampler
+from lightning_data.loaders.samplers.mix_progress import WHOLE, MixProgress
+from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.loaders.seeds import EpochSeeds, SamplerStart
 from lightning_data.objects.copies import shallow_copy, trial_copy
 from lightning_data.objects.fingerprint import fingerprint
@@ -59,6 +63,7 @@ class RankOrder:
     replicas: int = 1
     spares: int = 0  # entries that each pass keeps, to take the place of bad samples
     ignored: bool = False  # the loader has been seen not to use its sampler
+    progress: MixProgress | None = None  # if its `MixSampler` goes on from what was trained on
     _reshuffles: dict[int, bool] = field(default_factory=dict)  # the latest answer of `_reshuffles_by_epoch`
 
     @classmethod
@@ -171,7 +176,39 @@ class RankOrder:
     def seed_our_samplers(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> None:
         for number, part in enumerate(samplers_in(sampler) if self.our_samplers else ()):
             if isinstance(part, SeededSampler):
-                part._follow(derive_seed(seeds.lasting, number, cycle), derive_seed(str(seeds.states), cycle))
+                seed, own_cycle = self._place(part, seeds, part.epoch, cycle)
+                part._follow(derive_seed(seed, number, own_cycle), derive_seed(str(seeds.states), cycle))
+
+    def _place(self, part: Any, seeds: EpochSeeds, epoch: int, cycle: int, entry: int = 0) -> tuple[int, int]:
+        """Tells a `MixSampler` where a pass begins. Returns the seed and the cycle that the part's order follows."""
+        progress = self.progress
+        if isinstance(part, MixSampler):
+            mix = None if progress is None else progress.mix_at(part._mix, epoch, cycle, entry)
+            part._place(mix, (stored := self.context.mix_progress) is not None and stored.format_2)
+            if progress is not None:
+                return progress.seed_and_cycle(seeds.lasting, cycle)
+        return seeds.lasting, cycle
+
+    def begin_mix(self, position: Position, counted: bool) -> None:
+        """Enters a pass in the progress. If it is ``counted`` batch by batch, only what is taken of it counts."""
+        if self.progress is None:
+            return
+        mixer, seeds = next(part for part in self.our_samplers if isinstance(part, MixSampler)), position.seeds
+        epoch, entry = (seeds.sampler.epoch, position.entries or 0) if self.is_computed else (mixer.epoch, 0)
+        self.progress.begin((position.epoch, position.cycle), mixer._mix, epoch, entry, seeds.lasting)
+        if counted:
+            self.seed_our_samplers(self.sampler, seeds, position.cycle)
+            self.progress.count_by(_entry_starts(self.sampler, mixer))
+            self.progress.reach((position.epoch, position.cycle), position.entries)
+
+    def after_pass(self, position: Position, tail: Tail, most: int | None) -> "RankOrder":
+        """Returns the order as it will be if the pass goes from a position to its end, or for ``most`` steps."""
+        if self.progress is None:
+            return self
+        start, layout = position.entries or 0, self.layout
+        left = layout.usable(max((self.entries(position.seeds) or 0) - start, 0), tail)
+        end = start + (left if most is None else min(left, most * layout.span))
+        return replace(self, progress=self.progress.expecting((position.epoch, position.cycle), end))
 
     def _new_run(self, sampler: Any, seeds: EpochSeeds, cycle: int) -> SamplerRun:
         epoch, cycle = (0, 0) if self.context.overfit else (seeds.sampler.epoch, cycle)
@@ -192,6 +229,7 @@ class RankOrder:
         twin = trial_copy(self.sampler, self.dataset, seeds.held, lean)
         run = self._new_run(twin, seeds, 0)
         self._call_set_epoch(run, samplers_in(twin), 0 if self.context.overfit else epoch)
+        self.seed_our_samplers(twin, seeds, 0)
         return run
 
     def prefix(self, seeds: EpochSeeds) -> int:
@@ -266,13 +304,25 @@ class RankOrder:
     def _deal_computed(self, seeds: EpochSeeds, cycle: int, tail: Tail, start: int) -> DealtPass:
         seed, epoch = seeds.seed, seeds.sampler.epoch
         if isinstance(self.sampler, SeededSampler):
-            seed, epoch = seeds.lasting, epoch if self.context.stage == "train" or seeds.sampler.by_user else 0
+            epoch = epoch if self.context.stage == "train" or seeds.sampler.by_user else 0
+            seed, cycle = self._place(self.sampler, seeds, epoch, cycle, start)
         elif seeds.drawn:
             epoch = 0
         order = computed_order(self.sampler, seed, *((0, 0) if self.context.overfit else (epoch, cycle)))
         assert order is not None
         spares = order.at(np.arange(min(self.spares, order.length), dtype=np.int64)).tolist() if self.spares else []
         return DealtPass(deal(order, self.layout, tail, start), spares=spares)
+
+
+def _entry_starts(sampler: Any, mixer: MixSampler) -> Any:
+    """Returns the samples of a mix that come before each of the sampler's entries, if those keep its order."""
+    if sampler is mixer:
+        return range(2**62)
+    if type(sampler) is BatchSampler and sampler.sampler is mixer:
+        return range(0, len(mixer), sampler.batch_size)
+    if isinstance(sampler, LengthBatchSampler) and (order := sampler._kept_order()) is not None:
+        return sampler._starts(order)
+    return WHOLE
 
 
 def _head(entries: Iterator[Any], size: int, known: int | None) -> tuple[list[Any], int]:

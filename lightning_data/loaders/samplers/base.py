@@ -52,13 +52,6 @@ class SeededSampler(Sampler[T], ABC):
         """Returns the number of each index's source."""
         return ()
 
-    def _go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> dict[str, Any] | None:
-        """Takes over, from ``epoch`` on, from the sampler that the same loader had before a reload or a resume.
-
-        Returns the ``progress`` to hand to its own successor, as plain data.
-        """
-        return progress
-
     @abstractmethod
     def _check_dataset(self, dataset: Sized, name: str) -> None:
         """Raises if its indices are not for this dataset of the loader ``name``."""

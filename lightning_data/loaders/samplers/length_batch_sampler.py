@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence, Sized, ValuesView
-from itertools import islice
+from itertools import chain, islice
 from numbers import Real
 from reprlib import repr as brief
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_data.loaders.samplers.mix_sampler import MixSampler
 from lightning_data.objects.copies import trial_copy
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import follows_epochs, generators_in, is_dataset, length_of
-from lightning_data.order.by_length import CHUNK, Buckets, Numbers
+from lightning_data.order.by_length import CHUNK, Buckets, Numbers, starts_in_order
 from lightning_data.order.computed import Computed, Order
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators, digest
@@ -35,7 +35,8 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         sampler: Chooses the samples of an epoch, and roughly their order. By default a shuffle of all.
         max_batch_size: The most samples in a batch.
         padded: A batch costs its longest sample times their number. If False it costs the sum of their lengths, as
-            for a collate function that joins them into one row.
+            for a collate function that joins them into one row. Over a `MixSampler`, each batch then takes the next
+            samples, whatever their lengths, and so has the mix.
 
     Example:
         >>> loader = DataLoader(dataset, batch_sampler=LengthBatchSampler(lengths, max_tokens=8192), collate_fn=pad)
@@ -45,6 +46,8 @@ class LengthBatchSampler(SeededSampler[list[int]]):
     _buckets: Buckets
     _too_long: Numbers  # the indices of samples that exceed the budget
     _their_lengths: Numbers
+    _lengths: Numbers | None = None  # if batches may be cut in the sampler's order
+    _cut: tuple[object, Numbers] | None = None  # the latest answer of `_starts`
 
     def __init__(
         self,
@@ -69,6 +72,11 @@ class LengthBatchSampler(SeededSampler[list[int]]):
             self._refuse_long(self._too_long)
         elif isinstance(sampler, MixSampler):
             sampler._check_dataset(values, f"a `{_NAME}` with {len(values)} lengths")
+            self._lengths = (
+                None
+                if padded
+                else values.astype(np.min_scalar_type(values.max()) if values.dtype.kind != "f" else values.dtype)
+            )
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -77,6 +85,9 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         self._look_again()
 
     def __iter__(self) -> Iterator[list[int]]:
+        if (order := self._kept_order()) is not None:
+            yield from self._in_order(order, self._starts(order))
+            return
         for drawn in self._pools(self.sampler):
             yield from self._buckets.batches(drawn)
 
@@ -84,6 +95,8 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         """Counts the batches by running a copy of the sampler, under the random state that the epoch will have."""
         if self.sampler is not None and length_of(self.sampler) is None:
             raise TypeError(f"This `{_NAME}` has no length, since its `{type(self.sampler).__name__}` has none.")
+        if (order := self._kept_order()) is not None:
+            return len(self._starts(order))
         draw = self._length_key()
         if self._counted is None or self._counted[0] != draw:
             pools = [None] if self.sampler is None else self._pools(trial_copy(self.sampler, None))
@@ -91,14 +104,35 @@ class LengthBatchSampler(SeededSampler[list[int]]):
             self._counted = draw, sum(recipe.times for recipe in recipes)
         return self._counted[1]
 
+    def _kept_order(self) -> Order | None:
+        """Returns the order of a mix, if the batches are runs of it. They are where grouping would save no padding."""
+        keeps = self._lengths is not None and isinstance(self.sampler, MixSampler) and not self.sampler._format_2
+        return self._computed(self.sampler) if keeps else None
+
+    def _starts(self, order: Order) -> Numbers:
+        """Returns the position in the kept order at which each batch begins."""
+        assert self._lengths is not None
+        if self._cut is None or self._cut[0] != self._length_key():
+            lengths = (self._lengths[self._checked(chunk)] for chunk in chunks_of(order, CHUNK))
+            self._cut = self._length_key(), starts_in_order(lengths, self._buckets.budget, self._buckets.most)
+        return self._cut[1]
+
+    def _in_order(self, order: Order, starts: Numbers) -> Iterator[list[int]]:
+        """Yields the batches of the kept order, each with longer samples first."""
+        assert self._lengths is not None
+        indices = chain.from_iterable(chunk.tolist() for chunk in chunks_of(order, CHUNK))
+        for size in np.diff(starts, append=order.length):
+            batch = np.fromiter(indices, np.int64, size)
+            yield batch[np.argsort(-self._lengths[batch].astype(np.float64), kind="stable")].tolist()
+
     def _length_key(self) -> object:
         if isinstance(self.sampler, MixSampler):
-            return self.sampler._draw, self.sampler._mix
+            return self.sampler._draw, self.sampler._placed
         return None if self.sampler is None else (self._draw, self._generators_and_seeds(self.sampler)[1])
 
     def _look_again(self) -> None:
         if self.sampler is not None and type(self.sampler) is not MixSampler:
-            self._counted = None
+            self._counted = self._cut = None
 
     def _generators_and_seeds(self, sampler: Any) -> tuple[list[Any], list[int]]:
         """Returns the sampler's random generators, and their seeds for this epoch."""
@@ -165,6 +199,8 @@ class LengthBatchSampler(SeededSampler[list[int]]):
     def _settings(self) -> dict[str, Any]:
         buckets = self._buckets
         limits = {"max_tokens": buckets.budget, "max_batch_size": buckets.most, "padded": buckets.padded}
+        if self._lengths is not None:
+            limits["digest_of_exact_lengths"] = fingerprint(self._lengths, sampled=True)
         return {**limits, "digest_of_lengths": fingerprint(buckets.of_sample, sampled=True)}
 
 
@@ -173,7 +209,15 @@ def _as_array(lengths: Any) -> Numbers:
         lengths = list(lengths)
     elif type(lengths).__module__.startswith("datasets."):  # a column is otherwise read row by row
         lengths = lengths[:]
-    values = np.asarray(lengths)
+    try:
+        values = np.asarray(lengths)
+    except ValueError:  # its members have unequal shapes
+        values = np.empty((0, 0))
+    if values.ndim > 1 or (values.ndim and values.size and isinstance(values[0], Sized)):
+        raise ValueError(
+            f"`{_NAME}` takes one number for each sample as `lengths`, and got sequences: {brief(lengths)}. Pass their"
+            " lengths, as in `[len(each) for each in samples]`."
+        )
     if values.ndim != 1 or values.dtype.kind not in "iuf" or not values.size:
         raise ValueError(f"`{_NAME}` takes one number for each sample as `lengths`, not {brief(lengths)}.")
     if not values.min() >= 0:

@@ -1,7 +1,6 @@
 """`MixSampler`: draws from several datasets in fixed proportions."""
 
 from collections.abc import Iterator, Sequence, Sized
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ class MixSampler(SeededSampler[int], ComputedSampler):
     """Draws from the members of a ``ConcatDataset`` in fixed proportions.
 
     After any number of samples, each source has given its share, off by less than one group. Each is walked in shuffled
-    order, goes on in the next epoch where it left off, and is shuffled anew when it runs out.
+    order, goes on in the next epoch where it was left, and is shuffled anew when it runs out.
 
     Args:
         dataset: A ``ConcatDataset``, whose members are the sources.
@@ -35,6 +34,9 @@ class MixSampler(SeededSampler[int], ComputedSampler):
     """
 
     in_runs = True
+
+    _placed: Mix | None = None  # in training, where the pass at hand begins
+    _format_2 = False  # the run began under that checkpoint format
 
     def __init__(
         self,
@@ -69,14 +71,10 @@ class MixSampler(SeededSampler[int], ComputedSampler):
         return (index for chunk in chunks_of(self.order(self._draw.seed, self.epoch, 0)) for index in chunk.tolist())
 
     def order(self, seed: int, epoch: int, cycle: int) -> Order:
-        return Mixed(self._mix, derive_seed(seed, "mix", cycle), epoch)
+        return Mixed(self._placed or self._mix, derive_seed(seed, "mix", cycle), epoch)
 
-    def _go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> dict[str, Any]:
-        """Lets each source go on where the earlier mix has left it, whatever the weights are now."""
-        values: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in (progress or {}).items()}
-        self._mix = self._mix.after(Mix(**values) if values else None, epoch)
-        values = {each.name: getattr(self._mix, each.name) for each in fields(self._mix)}
-        return {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}
+    def _place(self, mix: Mix | None, format_2: bool) -> None:
+        self._placed, self._format_2 = mix, format_2
 
     def _source_sizes(self) -> dict[Any, int]:
         return dict(enumerate(self._mix.sizes))
@@ -94,4 +92,4 @@ class MixSampler(SeededSampler[int], ComputedSampler):
     def _settings(self) -> dict[str, Any]:
         lists = {"mix_weights": list(self._mix.shares), "source_lengths": list(self._mix.sizes)}
         brief = {name: each if len(each) <= _LISTED else derive_seed(*each) for name, each in lists.items()}
-        return {**brief, "group_size": self._mix.group_size}
+        return {**brief, "group_size": self._mix.group_size, "num_samples": self._mix.length}

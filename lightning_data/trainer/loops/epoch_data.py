@@ -72,6 +72,10 @@ class EpochData:
             " read only once: use a `DataLoader`, or an object whose `__iter__` starts over.",
         )
 
+    def give_back(self) -> None:
+        if self._steps is not None:
+            self._steps.give_back()
+
     def close(self) -> None:
         if self._steps is not None:
             self._loaders.runner.end_epoch(self._steps.close())

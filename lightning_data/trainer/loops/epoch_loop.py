@@ -12,7 +12,7 @@ from lightning_data.iteration.opener import Opener
 from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
-from lightning_data.trainer.fetcher_source import FetcherSource
+from lightning_data.trainer.fetcher_source import FetcherSource, takes_iterator
 from lightning_data.trainer.loops.checkpoint_order import saving_after_module_hook
 from lightning_data.trainer.loops.epoch_data import EpochData
 from lightning_data.trainer.loops.fit_loop import fit_loop_of
@@ -123,9 +123,13 @@ class EpochLoopMixin(EpochLoopBase):
             self.stopper_states = None
         if (random := self._tracker.step_starting(opens_window)) is not None and self._fetches_plainly:
             expect_no_draws(random.host)  # saves the fetch from taking it again
+        assert self._data is not None
+        taken = self._data.taken
         try:
             super().advance(data_fetcher)
         except StopIteration:
+            if self._data.taken > taken and not takes_iterator(self.trainer.lightning_module.training_step):
+                self._data.give_back()  # `on_train_batch_start` has returned -1
             self._tracker.step_ended(counted=True)
             raise
         finally:

@@ -138,6 +138,19 @@ def test_a_mix_is_split_reported_and_resumed_on_other_ranks():
     assert run.data_report()[0]["sources"][1] == {"source": 1, "samples": small, "passes": small / 4} and small >= 24
 
 
+@pytest.mark.parametrize("most", [None, np.int64(30)])
+def test_unpadded_batches_over_a_mix_are_full_runs_of_its_order(most):
+    lengths = np.concatenate([log_normal(60_000) // 4 + 1, log_normal(20_000)])
+    mixed = MixSampler(ConcatDataset([range(60_000), range(20_000)]), [3, 1])
+    sampler = LengthBatchSampler(lengths, max_tokens=np.int64(4096), sampler=mixed, max_batch_size=most, padded=False)
+    made, order, at = in_epoch(sampler, 1), list(mixed), 0
+    for batch in made:
+        assert sorted(batch) == sorted(order[at : (at := at + len(batch))])
+        assert (np.diff(lengths[batch]) <= 0).all() and (cost := lengths[batch].sum()) <= 4096
+        assert at == len(order) or len(batch) == most or cost + lengths[order[at]] > 4096
+    assert at == len(order)
+
+
 def test_weights_that_a_hook_sets_count_in_that_epoch():
     class Curriculum(Recorder):
         def on_train_epoch_start(self):
@@ -159,6 +172,9 @@ def test_evaluation_has_each_sample_once():
         ([3, 12, 11], {"sampler": [0, 2]}, "Sample 2 has length 11"),
         ([3, -1], {}, "the length -1 for sample 1"),
         (["a b", "c"], {}, "one number for each sample"),
+        ([[1, 2], [3]], {}, r"got sequences.*len\(each\)"),
+        ([torch.ones(2), torch.ones(3)], {}, "got sequences"),
+        (np.ones((3, 2)), {}, "got sequences"),
         ([], {}, "one number for each sample"),
         ([3], {"max_tokens": 0}, "`max_tokens`, not 0"),
         ([3], {"max_batch_size": 0}, "`max_batch_size`, not 0"),

@@ -1,6 +1,6 @@
 import pickle
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from lightning_data import CombinedLoader, MixSampler
+from lightning_data import CombinedLoader, CycleIterator, MixSampler
 from tests.conformance import Joins, assert_resumes_anywhere
 from tests.kit import Ids, Recorder, Validating, assert_once, batches, raises, save_every, seen, trainer, warned
 
@@ -130,7 +130,7 @@ def test_a_new_mix_knows_what_each_source_has_given(weights):
     dataset = ConcatDataset([range(number * 1000, number * 1000 + 3) for number in range(len(weights))])
     earlier = MixSampler(dataset, weights, num_samples=1001, group_size=3)
     counts = Counter(i // 1000 for i in chain(*epochs(earlier, 7, dataset)))
-    given = MixSampler(dataset, weights)._go_on_from(earlier._go_on_from(None, 0), 7)["given"]
+    given = earlier._mix.skipping(7).restarted(MixSampler(dataset, weights)._mix, 0).given
     assert list(given) == [counts[number] for number in range(len(weights))]
 
 
@@ -189,14 +189,16 @@ def test_a_cycled_mix_is_drawn_anew():
     assert batches()[0][:40] != batches()[1][:40]
 
 
-def test_it_resumes_on_other_ranks_but_not_with_other_weights():
+def test_it_resumes_on_other_ranks_but_not_with_other_sources():
     trainer(2, max_epochs=3, callbacks=[save_every(3)]).fit(Recorder("whole"), mixed())
     trainer(1, max_epochs=3).fit(Recorder("rest"), mixed(20), ckpt_path="ckpt/3.ckpt")
     for step in (3, 4, 5):
         assert_once(seen("rest", step=step), seen("whole", step=step))
     assert not warned("train_dataloader ")
-    with raises(RuntimeError, r"its mix weights was \[7, 2, 1\] and is now \[1, 1, 1\]"):
-        trainer(1, max_epochs=3).fit(Recorder(), mixed(20, [1, 1, 1]), ckpt_path="ckpt/3.ckpt")
+    other = ConcatDataset([range(77), range(50)])
+    with raises(RuntimeError, r"its source lengths was \[70, 7, 50\] and is now \[77, 50\]"):
+        loader = DataLoader(other, 20, sampler=MixSampler(other, [1, 1], num_samples=40))
+        trainer(1, max_epochs=3).fit(Recorder(), loader, ckpt_path="ckpt/3.ckpt")
 
 
 @pytest.mark.parametrize(
@@ -204,6 +206,8 @@ def test_it_resumes_on_other_ranks_but_not_with_other_weights():
     [
         (SOURCES, [1, -2, 1], {}, r"weight -2 for source 1, among \[1, -2, 1\]"),
         (SOURCES, [1, float("nan"), 1], {}, "weight nan for source 1"),
+        (SOURCES, [1, 1, float("inf")], {}, "weight inf for source 2"),
+        (SOURCES, repeat(1), {}, "may be endless. Give a list"),
         (SOURCES, [0, 0, 0], {}, r"\[0, 0, 0\], which are all zero"),
         (SOURCES, [1, 2], {}, r"2 weights, \[1, 2\], for 3 sources"),
         (SOURCES, None, {}, "one number for each source"),
@@ -221,6 +225,19 @@ def test_wrong_arguments_are_refused_with_their_values(dataset, weights, setting
 
 def test_an_empty_source_without_a_weight_is_left_out():
     assert sorted(MixSampler(ConcatDataset([[], range(3), [], range(2)]), [0, 3, 0, 2])) == list(range(5))
+
+
+def test_as_a_loaders_batch_sampler_it_is_refused():
+    with pytest.raises(TypeError, match="Pass it as `sampler`, with a `batch_size`"):
+        trainer(1).fit(Recorder(), DataLoader(SOURCES, batch_sampler=MixSampler(SOURCES, WEIGHTS)))
+
+
+def test_numpy_integers_are_taken_and_saved():
+    sampler = MixSampler(SOURCES, list(np.array([7, 2, 1])), num_samples=np.int64(20), group_size=np.int32(2))
+    trainer(1, callbacks=[save_every(3)]).fit(
+        Recorder(), CycleIterator(DataLoader(SOURCES, 10, sampler=sampler), np.int64(3))
+    )
+    assert len(seen()) == 30 and torch.load("ckpt/3.ckpt", weights_only=True)
 
 
 def test_a_loader_over_another_dataset_is_refused():
