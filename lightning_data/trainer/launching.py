@@ -25,7 +25,6 @@ class Outcome(NamedTuple):
     rows: list[dict[str, Any]]  # of the report
     predictions: Any
     stopped: bool  # the ranks agreed to stop on SIGTERM
-    mix_progress: Any  # for the next `fit`
 
 
 @dataclass

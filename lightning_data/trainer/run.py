@@ -9,7 +9,6 @@ from typing import Any
 from lightning_data.connector.runner import StageRunner
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
-from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import DataOptions
 from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import CallState
@@ -45,8 +44,7 @@ class Run:
     uneven: Context | None = None  # the loader of that pass that left ranks with different numbers of outputs
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    sampler_progress: dict[str, MixProgress] = field(default_factory=dict)
-    earlier_progress: dict[int, dict[str, MixProgress]] = field(default_factory=dict)  # by rank, of the last `fit`
+    sampler_progress: dict[str, Any] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
@@ -55,7 +53,6 @@ class Run:
     def open(self, ranks: Ranks, nodes: int, node_rank: int, timeout: float | None) -> None:
         """Starts what watches the ranks, once they exist. A collective."""
         self.ranks, self.local_ranks = ranks, max(ranks.size // max(nodes, 1), 1)
-        self.sampler_progress.update(self.earlier_progress.get(ranks.rank, {}))
         self.scope.callback(self._close)
         self.scope.enter_context(ranks.watching())
         if ranks.exchange is not None:
@@ -100,11 +97,6 @@ class Run:
             feed=self.feed,
             **{"options": self.options, **details},
         )
-
-    def progress_for_next_fit(self) -> dict[int, dict[str, MixProgress]]:
-        """Returns how far each rank's mixes have come. A collective."""
-        own = {salt: each.for_next_fit(0) for salt, each in self.sampler_progress.items()}
-        return dict(enumerate(self.ranks.gather(own)))
 
     def stats_of(self, stage: Stage) -> list[LoaderStats]:
         return [stats for (kind, _), stats in self.stats.items() if kind == stage]

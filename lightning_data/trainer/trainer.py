@@ -8,7 +8,6 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
-from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.objects.overrides import override_method
 from lightning_data.options import TRAINER, DataOptions
 from lightning_data.randomness.run_seeds import CallState, move_on
@@ -54,7 +53,6 @@ class TrainerMixin(TrainerBase):
     _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
     _outcome_path: Path | None = None
     _report_rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
-    _mix_progress: Mapping[int, dict[str, MixProgress]] = {}  # by rank, where the latest `fit` has left its mixes
 
     def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
         lightning = self._lightning_names
@@ -127,7 +125,6 @@ class TrainerMixin(TrainerBase):
             outcome = read_results(launch.path)
         self._data_adapter.launching_fit, self._has_looped = False, True
         self.data_connector._record(outcome.rows)
-        self._mix_progress = outcome.mix_progress
         # Not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint.
         if outcome.stopped or launch.terminated:
             self._signal_connector.received_sigterm = True
@@ -151,8 +148,7 @@ class TrainerMixin(TrainerBase):
             return results
         gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
         if self._report_rows is not None:
-            outcome = Outcome(self._report_rows, results if gathered else None, stopped, self._mix_progress)
-            leave_results(self._outcome_path, outcome)
+            leave_results(self._outcome_path, Outcome(self._report_rows, results if gathered else None, stopped))
         return None if gathered else results
 
     def _run_here(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -171,11 +167,6 @@ class TrainerMixin(TrainerBase):
             with connector._during(run), adapter.setup_scope:
                 if self.state.fn == "fit":
                     fit.begin_fit()
-                    run.earlier_progress = {
-                        rank: {salt: each.for_next_fit(self.current_epoch) for salt, each in own.items()}
-                        for rank, own in self._mix_progress.items()
-                        if ckpt_path is None
-                    }
                     adapter.setup_scope.enter_context(override_method(self.strategy, "setup", setup))
                 elif not nested and fit.final_state is None:
                     fit.tracker = None
@@ -194,10 +185,6 @@ class TrainerMixin(TrainerBase):
                 preemption_of(adapter).requeue_if_agreed()
                 self._gather_state_and_report()
             raise
-        except BaseException:
-            if self.state.fn == "fit" and adapter.run.ranks.size == 1:  # ranks may have stopped at different steps
-                self._mix_progress = adapter.run.progress_for_next_fit()
-            raise
         preemption_of(adapter).meet()
         self._gather_state_and_report()
         if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
@@ -209,8 +196,6 @@ class TrainerMixin(TrainerBase):
         adapter, fit = self._data_adapter, fit_loop_of(self._data_adapter)
         if self.state.fn == "fit" and fit.restorer is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)
-        if self.state.fn == "fit":
-            self._mix_progress = adapter.run.progress_for_next_fit()
         rows = self.data_connector._report_run(adapter.run.ranks)
         self._report_rows = rows if self.local_rank == 0 else None
 
