@@ -49,6 +49,11 @@ def record_of(loader: PreparedLoader, position: Position) -> LoaderRecord:
     return record
 
 
+def stored_mix(record: LoaderRecord) -> dict[str, Any] | None:
+    """Returns how far a `MixSampler` had come, if any. Format 2 has no record of one inside a sampler of the user's."""
+    return record.get("mix", {} if "mix_weights" in record["data"] else None)
+
+
 def _seeds_record(loader: PreparedLoader) -> SeedsRecord:
     seeds, fixed = loader.seeds, isinstance(loader.seeds, FixedSeeds)
     return SeedsRecord(
@@ -118,8 +123,7 @@ class StoredLoader:
         return self.user_loads and alike and self.record["integers"] != loader.integers and not loader.keeps_own_state
 
     def restore_mix(self, context: Context) -> None:
-        """Restores how far a `MixSampler` had come. Format 2 has no record of one inside a sampler of the user's."""
-        stored = self.record.get("mix", {} if "mix_weights" in self.record["data"] else None)
+        stored = stored_mix(self.record)
         if context.stage == "train" and (stored is not None or context.mix_progress is not None):
             context.sampler_progress.setdefault(context.salt, MixProgress()).load(stored)
 

@@ -51,6 +51,12 @@ class Context:
         return self.sampler_progress.get(self.salt)
 
     @property
+    def mixes_as_format_2(self) -> bool:
+        """Whether its run began under checkpoint format 2 with a mix. Evaluation follows the training loaders."""
+        own = [self.mix_progress] if self.stage == "train" else self.sampler_progress.values()
+        return any(each is not None and each.format_2 for each in own)
+
+    @property
     def resume_cure(self) -> str:
         return (
             "Resume with the data and devices that the checkpoint was saved with, or skip the rest of its epoch with"

@@ -1,10 +1,13 @@
 """Puts our state into Lightning's checkpoints, and takes it out again."""
 
 import copy
+from itertools import islice
 from typing import Any
 
 from lightning_data.checkpoint import envelope, version_1
 from lightning_data.checkpoint.format import RunRecord
+from lightning_data.checkpoint.loaders import stored_mix
+from lightning_data.loaders.samplers.mix_progress import is_format_2
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.loops.epoch_loop import epoch_loop_of
 from lightning_data.trainer.loops.fit_loop import fit_loop_of
@@ -49,6 +52,8 @@ class CheckpointsMixin(CheckpointsBase):
     def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
         adapter_of(self.trainer).run.ranks.setting_up(None)
         super()._restore_modules_and_callbacks(*args, **kwargs)
+        if self.trainer.state.fn == "fit" and envelope.KEY in (loops := self._loaded_checkpoint.get("loops") or {}):
+            _expect_old_mixes(adapter_of(self.trainer), envelope.unseal(loops[envelope.KEY], _DISCARD))
 
     def restore_datamodule(self) -> None:
         datamodule = adapter_of(self.trainer).datamodule
@@ -81,6 +86,14 @@ class CheckpointsMixin(CheckpointsBase):
             _warn_of_deepspeed(adapter, state)
             fit = fit_loop_of(adapter)
             fit.restorer = TrainerRestorer(fit, state, datamodule)
+
+
+def _expect_old_mixes(adapter: Adapter, state: dict[str, Any]) -> None:
+    """Gives mixes of format 2 their old lengths from the start, as ``configure_optimizers`` may plan on those."""
+    for rank in islice(filter(None, state.get("ranks", ())), 1):
+        for index, record in enumerate(rank["loaders"]):
+            if is_format_2(stored_mix(record)):
+                adapter.run.expect_format_2(index)
 
 
 def _warn_of_stock(adapter: Adapter) -> None:

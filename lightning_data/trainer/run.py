@@ -9,6 +9,7 @@ from typing import Any
 from lightning_data.connector.runner import StageRunner
 from lightning_data.loaders.context import Context, Stage
 from lightning_data.loaders.epoch_calls import EpochCalls
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import DataOptions
 from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import CallState
@@ -44,7 +45,7 @@ class Run:
     uneven: Context | None = None  # the loader of that pass that left ranks with different numbers of outputs
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    sampler_progress: dict[str, Any] = field(default_factory=dict)
+    sampler_progress: dict[str, MixProgress] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
@@ -97,6 +98,10 @@ class Run:
             feed=self.feed,
             **{"options": self.options, **details},
         )
+
+    def expect_format_2(self, index: int) -> None:
+        """Lets a training loader's mix count as checkpoint format 2 did, before its position is loaded."""
+        self.sampler_progress.setdefault(f"train/{index}", MixProgress()).format_2 = True
 
     def stats_of(self, stage: Stage) -> list[LoaderStats]:
         return [stats for (kind, _), stats in self.stats.items() if kind == stage]

@@ -8,6 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.objects.overrides import override_method
 from lightning_data.options import TRAINER, DataOptions
 from lightning_data.randomness.run_seeds import CallState, move_on
@@ -53,6 +54,7 @@ class TrainerMixin(TrainerBase):
     _has_looped = False  # the latest call got as far as its loop, here or in the ranks that it launched
     _outcome_path: Path | None = None
     _report_rows: list[dict[str, Any]] | None = None  # the report on all ranks, for the launching process
+    _mix_progress: Mapping[str, MixProgress] = {}  # where the latest `fit` has left its mixes
 
     def _attach_connector(self, data: DataOptions | Mapping[str, Any] | None) -> None:
         lightning = self._lightning_names
@@ -167,6 +169,8 @@ class TrainerMixin(TrainerBase):
             with connector._during(run), adapter.setup_scope:
                 if self.state.fn == "fit":
                     fit.begin_fit()
+                    for salt, progress in () if ckpt_path else self._mix_progress.items():
+                        run.sampler_progress[salt] = progress.for_next_fit(self.current_epoch)
                     adapter.setup_scope.enter_context(override_method(self.strategy, "setup", setup))
                 elif not nested and fit.final_state is None:
                     fit.tracker = None
@@ -178,12 +182,18 @@ class TrainerMixin(TrainerBase):
     def _run_stage(self) -> Any:
         self._has_looped, adapter = True, self._data_adapter
         adapter.setup_scope.close()
+        if self.state.fn == "fit":
+            self._mix_progress = adapter.run.sampler_progress
         try:
             results = super()._run_stage()
         except self._lightning_names.SIGTERMException:
             if preemption_of(adapter).agreed:
                 preemption_of(adapter).requeue_if_agreed()
                 self._gather_state_and_report()
+            raise
+        except BaseException:
+            if self.state.fn == "fit" and adapter.run.ranks.size > 1:  # they may have stopped at different steps
+                self._mix_progress = {}
             raise
         preemption_of(adapter).meet()
         self._gather_state_and_report()

@@ -184,7 +184,7 @@ class RankOrder:
         progress = self.progress
         if isinstance(part, MixSampler):
             mix = None if progress is None else progress.mix_at(part._mix, epoch, cycle, entry)
-            part._place(mix, (stored := self.context.mix_progress) is not None and stored.format_2)
+            part._place(mix, self.context.mixes_as_format_2)
             if progress is not None:
                 return progress.seed_and_cycle(seeds.lasting, cycle)
         return seeds.lasting, cycle

@@ -18,6 +18,11 @@ _KEPT = 1024  # passes to which a run can return, as it does after the Tuner's t
 _KEPT_OPEN = 8  # epochs for which a pass may still be read
 
 
+def is_format_2(record: dict[str, Any] | None) -> bool:
+    """Returns whether a stored mix is that of a run which began under checkpoint format 2."""
+    return record is not None and record.get("format_2", True)
+
+
 @dataclass
 class _Pass:
     id: PassId
@@ -122,7 +127,7 @@ class MixProgress:
     def load(self, record: dict[str, Any] | None) -> None:
         """Takes over what `record` has returned. Format 2 has only the fields of a `Mix`, up to ``given``."""
         self._passes.clear()
-        self.format_2 = record is not None and record.get("format_2", True)
+        self.format_2 = is_format_2(record)
         self.seed = self._latest_seed = None if record is None else record.get("seed")
         if record is not None and "sizes" in record:
             stored = {each.name: record[each.name] for each in fields(Mix) if each.name in record}

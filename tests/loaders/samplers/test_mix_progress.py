@@ -1,17 +1,31 @@
 """A `MixSampler`'s sources go on from what was trained on."""
 
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader
 
 from lightning_data import CycleIterator, DataConnector, LengthBatchSampler, MixSampler
 from lightning_data.checkpoint import envelope
 from tests.conformance import assert_resumes_anywhere
-from tests.kit import Recorder, Validating, batches, note, notes, raises, save_every, seen, trainer, warned
+from tests.kit import (
+    Recorder,
+    Validating,
+    batches,
+    note,
+    notes,
+    raises,
+    save_every,
+    seen,
+    start_ranks,
+    trainer,
+    wait_for,
+    warned,
+)
 from tests.loaders.samplers.test_mix_sampler import SOURCES, WEIGHTS, assert_walked_in_laps
 from tests.loops.front_ends import FRONT_ENDS, in_own_loop, train
 
@@ -87,11 +101,14 @@ def test_a_cycle_of_batches_by_length_goes_on(padded):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_second_fit_goes_on(ranks):
-    torch.manual_seed(0)
-    run = trainer(ranks, max_steps=3, max_epochs=-1)
-    for tag in "abc":
-        run.fit(Recorder(tag), mixed(4 // ranks))
-        run.fit_loop.epoch_loop.max_steps = run.global_step + 3
+    def fits():
+        torch.manual_seed(0)
+        run = trainer(ranks, "ddp" if ranks > 1 else "auto", max_steps=3, max_epochs=-1)
+        for tag in "abc":
+            run.fit(Recorder(tag), mixed(4 // ranks))
+            run.fit_loop.epoch_loop.max_steps += 3
+
+    assert wait_for(start_ranks(fits, ranks)) == [0] * ranks
     assert_as_one_long_epoch(in_order(*"abc"))
 
 
@@ -102,6 +119,17 @@ def test_a_second_fit_resumes_with_the_shuffles_of_the_first():
     run.fit(Recorder("second"), mixed())
     trainer(1, max_steps=9, max_epochs=-1).fit(Recorder("rest"), mixed(), ckpt_path="ckpt/5.ckpt")
     assert batches("rest") == batches("second")[2:] != []
+
+
+def test_the_tuners_trials_move_nothing():
+    class Finds(Recorder):
+        lr = 0.01
+
+    finder = pl.callbacks.LearningRateFinder(1e-6, 1e-5, num_training_steps=12, update_attr=False)
+    for tag, callbacks in (("tuned", [finder]), ("plain", [])):
+        torch.manual_seed(0)
+        trainer(1, max_epochs=2, limit_train_batches=3, callbacks=callbacks).fit(Finds(tag), mixed())
+    assert len(batches("tuned")) > 12 and batches("tuned")[-6:] == batches("plain")
 
 
 def test_a_skipped_rest_is_not_lost():
@@ -204,19 +232,13 @@ def test_workers_guess_the_next_epoch_of_a_limited_mix():
     assert [each["index"] for each in notes("loaded")][:24] == seen()
 
 
-def test_a_state_of_format_2_counts_epochs_in_full_and_keeps_grouping_by_length():
-    def in_format_2(state):
-        (record,) = state["loaders"]
-        record["mix"] = {
-            "sizes": [70, 7, 50],
-            "shares": [7, 2, 1],
-            "length": 40,
-            "group_size": 1,
-            "since": 0,
-            "given": [],
-        }
-        return envelope.seal({name: value for name, value in state.items() if name != "checksum"})
+def in_format_2(state, length=40):
+    (record,) = state["ranks"][0]["loaders"] if "ranks" in state else state["loaders"]
+    record["mix"] = dict(sizes=[70, 7, 50], shares=[7, 2, 1], length=length, group_size=1, since=0, given=[])
+    return envelope.seal({name: value for name, value in state.items() if name != "checksum"})
 
+
+def test_a_state_of_format_2_counts_epochs_in_full_and_keeps_grouping_by_length():
     def epoch_1(make, taken, old):
         torch.manual_seed(0)
         loader = DataConnector().prepare_dataloader(make())
@@ -230,4 +252,23 @@ def test_a_state_of_format_2_counts_epochs_in_full_and_keeps_grouping_by_length(
 
     assert epoch_1(mixed, 2, old=True) == epoch_1(mixed, None, old=False) != epoch_1(mixed, 2, old=False)
     grouped, in_runs = epoch_1(by_length, 2, old=True), epoch_1(by_length, None, old=False)
-    assert grouped != in_runs and sorted(sum(grouped, [])) == sorted(sum(in_runs, []))
+    assert grouped != in_runs and sorted(chain(*grouped)) == sorted(chain(*in_runs))
+
+
+def test_a_run_of_format_2_plans_and_validates_with_its_old_batches():
+    class Plans(Validating):
+        def configure_optimizers(self):
+            self.planned = self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    torch.manual_seed(0)
+    trainer(1, max_steps=1, callbacks=[save_every(1)]).fit(Recorder("first"), by_length(length=200))
+    checkpoint = torch.load("ckpt/1.ckpt", weights_only=True)
+    checkpoint["loops"][envelope.KEY] = in_format_2(checkpoint["loops"][envelope.KEY], 200)
+    torch.save(checkpoint, "old.ckpt")
+    for tag, path in (("old", "old.ckpt"), ("new", "ckpt/1.ckpt")):
+        torch.manual_seed(0)
+        trainer(1).fit(module := Plans(tag), by_length(length=200), by_length(), ckpt_path=path)
+        assert module.planned == 1 + len(batches(tag, stage="train"))
+    assert len(batches("old", stage="train")) < len(batches("new", stage="train"))
+    assert batches("old", stage="val") != batches("new", stage="val")
