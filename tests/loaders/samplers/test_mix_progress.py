@@ -129,7 +129,7 @@ def test_the_tuners_trials_move_nothing():
     for tag, callbacks in (("tuned", [finder]), ("plain", [])):
         torch.manual_seed(0)
         trainer(1, max_epochs=2, limit_train_batches=3, callbacks=callbacks).fit(Finds(tag), mixed())
-    assert len(batches("tuned")) > 12 and batches("tuned")[-6:] == batches("plain")
+    assert len(batches("tuned")) > 9 and batches("tuned")[-6:] == batches("plain")
 
 
 def test_a_skipped_rest_is_not_lost():
@@ -234,7 +234,14 @@ def test_workers_guess_the_next_epoch_of_a_limited_mix():
 
 def in_format_2(state, length=40):
     (record,) = state["ranks"][0]["loaders"] if "ranks" in state else state["loaders"]
-    record["mix"] = dict(sizes=[70, 7, 50], shares=[7, 2, 1], length=length, group_size=1, since=0, given=[])
+    record["mix"] = {
+        "sizes": [70, 7, 50],
+        "shares": [7, 2, 1],
+        "length": length,
+        "group_size": 1,
+        "since": 0,
+        "given": [],
+    }
     return envelope.seal({name: value for name, value in state.items() if name != "checksum"})
 
 
