@@ -53,7 +53,7 @@ def _numbers(weights: Any, caller: str, most: int) -> Sequence[float]:
         if isinstance(weights, str | Set):
             raise TypeError("It has no order of sources.")
         given = weights.tolist() if hasattr(weights, "tolist") else weights
-        given = given if isinstance(given, Sized) else islice(given, most)
+        given = islice(given, None if isinstance(weights, Sized) else most)
         return [int(each) if isinstance(each, Integral) else float(each) for each in given]
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{caller}` takes one number for each source as `weights`, not {brief(weights)}.") from error
