@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import islice
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from lightning_data.connector.runner import StageRunner
 from lightning_data.iteration.combined import StepBatch
 from lightning_data.iteration.evaluation import EvaluationSettings
 from lightning_data.iteration.exact_evaluation import Collectives
+from lightning_data.loaders.cycle_iterator import holds_loaders
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.objects.parts import is_torch_loader
 from lightning_data.options import Caller
 from lightning_data.ranks.node import ranks_on_this_node
 from lightning_data.report.table import Report, summarise
@@ -121,8 +120,7 @@ def check_one_loader(loader: object, caller: Caller) -> None:
     """Refuses a loader that has been prepared already, and a collection of loaders such as a ``CombinedLoader``."""
     if isinstance(loader, LoopLoader):
         raise ValueError(f"This loader has been through {caller.takes_loaders} already. Pass each loader once.")
-    members = loader.values() if isinstance(loader, dict) else loader if isinstance(loader, list | tuple) else ()
-    if hasattr(type(loader), "flattened") or any(map(is_torch_loader, islice(members, 1))):
+    if hasattr(type(loader), "flattened") or holds_loaders(loader):
         raise TypeError(
             f"{caller.takes_loaders} takes single loaders, not a `{type(loader).__name__}` of them. Prepare each by"
             " itself, and `zip` the results. To repeat a short one, wrap it in `CycleIterator` first."

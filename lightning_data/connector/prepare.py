@@ -30,7 +30,7 @@ from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, 
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import ShardSpec
-from lightning_data.loaders.worker_setup import indexed_config, keeps_workers, stream_config
+from lightning_data.loaders.worker_setup import indexed_config, keeps_workers, stream_config, warn_of_uncovered_stream
 from lightning_data.objects.parts import (
     datasets_in,
     epoch_listeners_in,
@@ -161,6 +161,7 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
     _bind_splitters(splitters, loader, context, continues=continuous or any(map(has_state, sources)))
     check = SplitCheck(context, splitters, context.stats.workers)
     check.compare_file_orders()
+    warn_of_uncovered_stream(loader, context)
     copy = _copy_stream(loader, splitters, listeners, context)
     context.stats.stream, context.stats.sharded = True, bool(splitters)
     stage = multi_source_stage(stream_of(loader))

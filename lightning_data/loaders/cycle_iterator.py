@@ -4,7 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Generic, TypeVar
 
+from torch.utils.data import IterableDataset
+
+from lightning_data.objects.walk import attributes
+
 T = TypeVar("T")
+_LOOKED_AT = 8  # members of a list, which may hold very many batches
 
 
 class CycleIterator(Generic[T]):
@@ -15,9 +20,10 @@ class CycleIterator(Generic[T]):
     """
 
     def __init__(self, loader: Iterable[T], length: int | None = None) -> None:
-        if isinstance(loader, Mapping | CycleIterator):
+        if isinstance(loader, Mapping | CycleIterator) or holds_loaders(loader):
             raise TypeError(
-                f"`CycleIterator` takes one loader, not a `{type(loader).__name__}`. Wrap each loader by itself."
+                f"`CycleIterator` takes one loader, not a `{type(loader).__name__}`. Wrap each loader by itself, as in"
+                " `[CycleIterator(first), CycleIterator(second)]`."
             )
         if length is not None and (not isinstance(length, int) or length < 1):
             raise ValueError(f"`CycleIterator(length={length!r})` must be a positive integer, or None for no end.")
@@ -39,3 +45,18 @@ class CycleIterator(Generic[T]):
         if self.length is None:
             raise TypeError("An endless `CycleIterator` has no length.")
         return self.length
+
+
+def holds_loaders(value: object, depth: int = 3) -> bool:
+    """Returns whether a list, tuple or dict holds loaders or streams, also nested, and so is no list of batches."""
+    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    first = islice(members, _LOOKED_AT if depth else 0)
+    return any(_is_loader(member) or holds_loaders(member, depth - 1) for member in first)
+
+
+def _is_loader(value: object) -> bool:
+    if isinstance(value, CycleIterator | IterableDataset):
+        return True
+    if hasattr(type(value), "flattened") or hasattr(type(value), "data_report"):  # a combined or a prepared loader
+        return isinstance(value, Iterable)
+    return isinstance(value, Iterable) and "collate_fn" in attributes(value)  # Fabric's wrapper has that too

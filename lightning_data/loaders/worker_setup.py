@@ -53,6 +53,17 @@ def _bad_sample_log(loader: DataLoader[Any], context: Context, sampler: Any, lay
     return BadSampleLog(limit, refill, context.stats, context.name, context.ranks, context.salt)
 
 
+def warn_of_uncovered_stream(stream_loader: Any, context: Context) -> None:
+    """Says that ``max_bad_samples`` does not apply to a stream. A list of ready batches has nothing that could fail."""
+    if context.options.max_bad_samples and not isinstance(stream_loader, list | tuple):
+        context.stats.notes["stream errors"] = "`max_bad_samples` does not cover it, since it is a stream."
+        context.warn(
+            "bad samples",
+            f"`max_bad_samples` does not cover {context.name}, since a stream cannot go on after it has raised. An"
+            " error in it ends the run. Catch errors inside its `__iter__`, or use an indexable dataset.",
+        )
+
+
 def keeps_workers(loader: DataLoader[Any]) -> bool:
     """Returns whether the user has made the loader's workers outlive a pass."""
     return choose_lifetime(loader) is Lifetime.PERSISTENT

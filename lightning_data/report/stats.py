@@ -21,6 +21,7 @@ class Split(Enum):
     OFF = "none", "whole: splitting is off"
     SAME = "none", "whole: same data on all ranks"
     UNKNOWN = "none", "whole: data differs by rank"
+    UNCHECKED = "none", "whole: data not compared"
 
 
 class SourceCounts:
@@ -41,6 +42,8 @@ class LoaderStats:
     stream: bool = False
     sharded: bool = False
     workers_repeat: bool = False  # each worker reads the whole stream
+    repeats_work: bool = False  # each rank or worker reads the whole stream, and keeps its share
+    idle_workers: int = 0  # that had no part of the stream
     passes: int = 0
     batches: int = 0
     samples: int = 0

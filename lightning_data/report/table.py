@@ -9,6 +9,7 @@ import psutil
 
 from lightning_data.options import DataOptions
 from lightning_data.report.stats import LoaderStats, Split
+from lightning_data.report.stream_advice import in_place_of_more_workers
 
 _LONG_WAIT = 0.1  # share of the time
 _SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
@@ -121,15 +122,18 @@ def summarise(
     }
     if first.split is Split.SAME:
         row["repeated"] = sum(stats.samples for stats in replicas[:-1])
-    elif first.split in (Split.OFF, Split.DISAGREES):
+    elif first.split in (Split.OFF, Split.DISAGREES, Split.UNCHECKED):
         row["repeated"] = None  # only the user knows whether the ranks overlap
     if first.workers_repeat and row["repeated"] is not None:
         row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // first.workers
     slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
-    return {**row, "advice": _advice(row, slowest, options, local_ranks)}
+    for_stream = in_place_of_more_workers([stats for _, stats in by_rank])
+    return {**row, "advice": _advice(row, slowest, options, local_ranks, for_stream)}
 
 
-def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
+def _advice(
+    row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int, for_stream: str | None
+) -> str | None:
     if stats.split is Split.SAME or stats.workers_repeat:
         return "wrap its dataset in shard()"
     if row["bad_samples"]:
@@ -141,6 +145,8 @@ def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local
     if stats.starting > stats.waited / 2:  # more workers or threads would not help
         cures = stats.passes > 1 and not options.static_datasets
         return "if the data changes only through set_epoch, set DataOptions(static_datasets=True)" if cures else None
+    if for_stream is not None:
+        return for_stream
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = max(cores // local_ranks - 1, 1)
     if stats.stream and not stats.sharded and stats.workers < 2:

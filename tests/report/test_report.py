@@ -34,7 +34,7 @@ def test_the_report_covers_each_stage_and_reaches_the_launcher_and_the_logger():
     ]
     fast, slow = rows[0]["wait_share"]
     assert fast < slow <= 1 and "num_workers" in rows[0]["advice"]
-    assert len(str(run.data_report()).splitlines()) == 5
+    assert len(str(run.data_report()).splitlines()) == 6
     assert fast < float(logged["data_wait_share"]) <= 1
 
 

@@ -23,7 +23,8 @@ def digests_of(dataset: object, seeds: LoaderSeeds) -> dict[str, Any]:
 
 def subset_digest(parts: list[Any], sampled: bool) -> int | None:
     indices = [part.indices for part in parts if isinstance(part, Subset)]
-    return fingerprint([_array(each, sampled) for each in indices]) if indices else None
+    # Checkpoints hold it and refuse a change, so it keeps the method with which they were first written.
+    return fingerprint([_array(each, sampled) for each in indices], version=2) if indices else None
 
 
 def _array(indices: Any, sampled: bool) -> Any:

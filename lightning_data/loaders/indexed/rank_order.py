@@ -280,6 +280,6 @@ def _head(entries: Iterator[Any], size: int, known: int | None) -> tuple[list[An
     head = list(islice(entries, size))
     for count in range(1, _HEAD + 1) if known is not None else ():
         head += islice(entries, max(count - len(head), 0))
-        if (digest := fingerprint(head[:count])) == known:
-            return head, digest
+        if known is not None and known in (fingerprint(head[:count]), fingerprint(head[:count], version=2)):
+            return head, known
     return head, fingerprint(head)

@@ -1,6 +1,5 @@
 """Keeps digests of some of a stream's items in shared memory, to check that ranks and workers read the same."""
 
-from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -10,7 +9,7 @@ from lightning_data.objects.fingerprint import fingerprint, leaves
 ITEMS = 8  # consecutive items in a window
 _FIELDS = 8  # digests of each item
 _WINDOWS = 32  # windows of later items that are kept
-_START, _COUNT, _SPLITS = range(3)  # the columns of a window's first row
+_START, _COUNT, _SPLITS, _UNREAD, _VERSION_2 = range(5)  # the columns of a window's first row
 
 ItemDigests = list[list[int]]  # for each item, a digest of each field
 
@@ -28,11 +27,14 @@ class ItemNotes:
 
     def note(self, worker: int, window: int, start: int, number: int, item: Any, splits_itself: bool) -> None:
         """Stores the digests of item ``number`` of a window, which begins at item ``start`` of the stream."""
-        fields = leaves(item, sampled=True)
-        digests = [*map(fingerprint, islice(fields, _FIELDS - 1)), fingerprint(list(fields))]
+        fields = list(leaves(item, sampled=True))
         rows = self._windows.numpy()[2 + window % _WINDOWS if window else worker]
         rows[0, _COUNT] = number
-        rows[1 + number] = digests + [0] * (_FIELDS - len(digests))
+        rows[1 + number] = _digests(fields)
+        if None in fields:
+            rows[0, _UNREAD] = 1
+        if not (worker or window or number):
+            rows[0, _VERSION_2] = fingerprint(_digests(list(leaves(item, sampled=True, version=2))))
         rows[0, :3] = start, number + 1, splits_itself
 
     def first(self, worker: int = 0) -> ItemDigests:
@@ -46,6 +48,22 @@ class ItemNotes:
     def splits_itself(self) -> bool:
         """Whether the stream was seen to ask for the number of workers."""
         return bool(self._windows[0, 0, _SPLITS])
+
+    @property
+    def has_unread_parts(self) -> bool:
+        """Whether some item held an object whose contents cannot be read."""
+        return bool(self._windows[:, 0, _UNREAD].any())
+
+    @property
+    def first_in_version_2(self) -> int:
+        """The digest of the first item, as checkpoint format 2 has it."""
+        return int(self._windows[0, 0, _VERSION_2])
+
+
+def _digests(fields: list[bytes | None]) -> list[int]:
+    read = [field for field in fields if field is not None]
+    digests = [*map(fingerprint, read[: _FIELDS - 1]), fingerprint(read[_FIELDS - 1 :])]
+    return digests + [0] * (_FIELDS - len(digests))
 
 
 def compare(readers: list[ItemDigests]) -> Literal["same", "partly", "different"]:

@@ -8,7 +8,9 @@ from typing import Any
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, Position
 from lightning_data.loaders.reading import LoaderReader
+from lightning_data.loaders.streams.batch_digests import batch_digest, first_item_digest
 from lightning_data.loaders.streams.description import StreamDescription
+from lightning_data.loaders.streams.wasted_work import IdleWorkers, note_repeated_work
 from lightning_data.objects.containers import likely_rows
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_torch_loader, length_of
@@ -41,6 +43,7 @@ class StreamReader:
         self.compares_workers = bookmark is None  # after a bookmark, workers begin at different items
         self.after_pass: Callable[[], None] | None = None
         self._from_start = not has_begun(self.position)  # this reader sees all samples of the pass
+        self._idle = IdleWorkers(loader, self._from_start)
         self._length = loader.length()
         self._states: deque[Bookmark] = deque([bookmark] if bookmark else [], maxlen=max(loader.workers, 1) + 1)
         self._digests: deque[int] = deque(maxlen=max(loader.workers, 1))
@@ -89,10 +92,14 @@ class StreamReader:
                 delivery = self._delivery(self._reader.read())
             except StopIteration:
                 self.finished = True
+                self._idle.end()
                 return None
         data, position = delivery.batch, self.position
         samples, done = delivery.samples or likely_rows(data), position.batches + 1
         self.samples += samples
+        self._idle.batch(delivery.state)
+        if self.asked in (1, self._loader.workers + 1):  # the first worker's first two batches
+            note_repeated_work(self._loader)
         if done == position.stream.skipped[1] + 1 and self._trains:
             position = self._with_head(position, data)
         if delivery.state is not None and any(worker.saved for worker in delivery.state.workers):
@@ -121,9 +128,10 @@ class StreamReader:
         return made._replace(batch=data, state=StreamState((self._state,)))
 
     def _with_head(self, position: Position, data: Any) -> Position:
-        notes = [splitter.notes.first() for splitter in self._loader.splitters if splitter.notes]
-        first_item = fingerprint(notes[0][0]) if notes and notes[0] else None
-        return position._replace(head=fingerprint(data), stream=position.stream._replace(first_item=first_item))
+        context, notes = self._loader.context, [each.notes for each in self._loader.splitters if each.notes]
+        first_item = first_item_digest(context, notes[0], position.stream.first_item) if notes else None
+        head = batch_digest(context, data, position.head)
+        return position._replace(head=head, stream=position.stream._replace(first_item=first_item))
 
     def _bookmark(self, done: int, delivery: Delivery) -> Bookmark | None:
         assert delivery.state is not None

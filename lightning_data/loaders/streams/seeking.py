@@ -7,6 +7,7 @@ from itertools import count
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, PassEnd, Position
 from lightning_data.loaders.reading import ended_early, progress_bar
+from lightning_data.loaders.streams.batch_digests import batch_digest
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
@@ -96,7 +97,8 @@ def _from_bookmark(
         if loader.keeps_own_state and not bookmark.digests:
             raise
         batches = []  # a state that fails gives no batch; an error of the stream's own comes again without it
-    digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
+    pairs = zip(filter(None, batches), bookmark.digests, strict=False)
+    digests = tuple(batch_digest(loader.context, batch.data, stored, sampled=True) for batch, stored in pairs)
     if batches and (not checked or bookmark.digests in ((), digests)):
         return reader, batches[-1]
     reader.close()
@@ -252,6 +254,7 @@ def _digest(loader: StreamDescription, saved: bytes | None) -> int:
 def _read_past(loader: StreamDescription, position: Position) -> None:
     """Reads all earlier passes again, each with its own epoch and seeds."""
     head, total = None, sum(run.epochs * run.asked for run in position.past)
+    stored = None if position.previous is None else position.previous.head
     with progress_bar(loader.context, total) as bar:
         for run in position.past:
             for epoch in range(run.first, run.first + run.epochs):
@@ -259,16 +262,16 @@ def _read_past(loader: StreamDescription, position: Position) -> None:
                 start, left = loader.seed_epoch(Position(epoch)), run.asked
                 for cycle in range(run.passes) if run.passes else count():  # format version 1 knows only the total
                     counted = not run.passes or cycle == run.passes - 1
-                    reader = StreamReader(loader, start._replace(cycle=cycle))
+                    reader = StreamReader(loader, start._replace(cycle=cycle, head=stored))
                     while (left or not counted) and reader.read():
                         if counted:
                             left -= 1
                         bar.update()
                     reader.close()
-                    head = reader.position.head
+                    head = reader.position.head if reader.position.batches else None
                     if not left or not reader.position.batches:
                         break
-    if position.previous is not None and position.previous.head not in (None, head):
+    if stored not in (None, head):
         loader.context.warn(
             "changed",
             f"On rank {loader.context.ranks.rank}, the epochs of {loader.name} are windows on one iterator, and reading"

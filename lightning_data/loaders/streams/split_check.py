@@ -6,7 +6,7 @@ from lightning_data.loaders.context import Context
 from lightning_data.loaders.streams import hugging_face, webdataset
 from lightning_data.loaders.streams.item_notes import ItemDigests, compare
 from lightning_data.loaders.streams.splitter import Splitter
-from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.fingerprint import fingerprint, has_unread_parts
 from lightning_data.objects.parts import datasets_in
 from lightning_data.randomness.global_rng import SeededRng
 from lightning_data.ranks.base import Ranks
@@ -17,6 +17,10 @@ _WRAP = (
     " builds the loader."
 )
 _NO_ACCESS = "If a library makes the stream too, look for its setting that splits the data, or"
+_NOT_CHECKED = (
+    "Its split was not checked in full, since its data holds objects whose contents cannot be read. Let it yield"
+    " tensors, arrays, numbers or strings, also in containers or attributes."
+)
 
 
 class SplitCheck:
@@ -71,10 +75,24 @@ class SplitCheck:
         if self._splitters:
             by_source = zip(*(seen for _, seen in replicas), strict=False)
             changed = [self._check_source(*each) for each in zip(self._splitters, by_source, strict=False)]
+            self._note_unread_items()
             return any(changed)
         if digest is not None and all(each == digest for each, _ in replicas):
-            self.warn_unsplit("All ranks got the same first batch")
+            if self._counts_as_equal(digest, data[0]):
+                self.warn_unsplit("All ranks got the same first batch")
+            elif not self.same_on_all_ranks:
+                self._context.stats.split = Split.UNCHECKED
         return False
+
+    def _counts_as_equal(self, digest: int, data: Any) -> bool:
+        """Returns whether batches that share this digest were seen to be equal. Notes it if they were read in part."""
+        if has_unread_parts(data):
+            self._context.stats.notes["unchecked split"] = _NOT_CHECKED
+        return digest != fingerprint([])
+
+    def _note_unread_items(self) -> None:
+        if any(each.notes.has_unread_parts for each in self._splitters if each.notes):
+            self._context.stats.notes["unchecked split"] = _NOT_CHECKED
 
     def _of_replicas(self, ranks: Ranks, value: Any) -> list[Any]:
         return list(dict(ranks.gather((self._context.rank, value))).values())
@@ -104,6 +122,7 @@ class SplitCheck:
         """Warns if the ranks' sources have come to differ since their first items. A collective."""
         if not self._splitters or ranks.size == 1:
             return
+        self._note_unread_items()
         own = [
             {0: each.notes.first(), **each.notes.later()} if each.notes and each.deals_items else {}
             for each in self._splitters
@@ -124,6 +143,7 @@ class SplitCheck:
         if self._workers < 2:
             return
         if self._splitters:
+            self._note_unread_items()
             if number and any(map(_workers_disagree, self._splitters)):  # in each pass, as workers may persist
                 context.warn(
                     "workers",
@@ -134,7 +154,7 @@ class SplitCheck:
                 )
         elif len(self._digests) == number:
             self._digests.append(fingerprint(data))
-            if number and self._digests[0] == self._digests[1] != fingerprint([]):
+            if number and self._digests[0] == self._digests[1] and self._counts_as_equal(self._digests[1], data):
                 context.stats.workers_repeat = True
                 context.warn(
                     "unsplit",
@@ -148,4 +168,7 @@ def _workers_disagree(splitter: Splitter) -> bool:
     notes = splitter.notes
     if notes is None or min(len(notes.first(0)), len(notes.first(1))) < 2:
         return False
-    return compare([notes.first(0), notes.first(1)]) == ("same" if notes.splits_itself else "different")
+    verdict = compare([notes.first(0), notes.first(1)])
+    if notes.splits_itself:
+        return verdict == "same" and not notes.has_unread_parts
+    return verdict == "different"

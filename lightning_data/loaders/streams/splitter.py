@@ -91,6 +91,11 @@ class Splitter:
         """Whether we deal out the items, so that their order can be put together again."""
         return not self.is_native and not _has_shard_method(self.source) and self._spec() == self.place
 
+    @property
+    def workers_take_turns(self) -> bool:
+        """Whether each worker has been seen to read all of its rank's stream, of which it keeps some batches."""
+        return self.notes is not None and len(self.notes.first()) > 1 and not self.notes.splits_itself
+
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self._shared is not None and get_worker_info() is None:

@@ -13,9 +13,11 @@ from lightning_data.randomness.global_rng import expect_no_draws
 from lightning_data.report.table import wait_share
 from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.fetcher_source import FetcherSource
+from lightning_data.trainer.loops.batch_sizes import BatchSizeCheck
 from lightning_data.trainer.loops.checkpoint_order import saving_after_module_hook
 from lightning_data.trainer.loops.epoch_data import EpochData
 from lightning_data.trainer.loops.fit_loop import fit_loop_of
+from lightning_data.trainer.loops.results import training_results_of
 from lightning_data.trainer.names import EpochLoopBase
 from lightning_data.trainer.preemption import Preemption, preemption_of
 from lightning_data.trainer.restorer import stock_positions
@@ -102,6 +104,7 @@ class EpochLoopMixin(EpochLoopBase):
         on_main_thread = threading.current_thread() is threading.main_thread()
         self._fetches_plainly = plain and looks_ahead and on_main_thread and not self.restarting
         source = FetcherSource(adapter, loaders)
+        training_results_of(adapter).batch_sizes = BatchSizeCheck(source, runner.loaders)
         data_fetcher.setup(source)
         iter(data_fetcher)
         source.drive(data_fetcher, iter(self._data), done, fit.max_batches)

@@ -15,6 +15,7 @@ from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.building import LoaderBuilder
 from lightning_data.trainer.fetcher_source import takes_iterator
 from lightning_data.trainer.loops import even_metrics
+from lightning_data.trainer.loops.batch_sizes import BatchSizeCheck
 from lightning_data.trainer.loops.epoch_loop import epoch_loop_of
 from lightning_data.trainer.loops.evaluated_loaders import EvaluatedLoaders
 from lightning_data.trainer.loops.fit_loop import fit_loop_of
@@ -97,6 +98,7 @@ class EvaluationLoopMixin(EvaluationLoopBase):
         evaluated.loaders.runner.start_epoch(self.adapter.epoch, datasets=self._trainer_fn == "fit")
         self._max_batches = evaluated.measure(self._stage, self._limit())
         evaluated.reset(self, super().reset, assume_collectives=True, loader_done=self._loader_done)
+        self._results.batch_sizes = BatchSizeCheck(evaluated.source, evaluated.loaders.runner.loaders)
 
     def on_run_start(self) -> None:
         # Swapped weights must not get into a checkpoint, and Lightning saves none in the sanity check.

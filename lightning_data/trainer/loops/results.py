@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.loops import even_metrics
+from lightning_data.trainer.loops.batch_sizes import BatchSizeCheck
 from lightning_data.trainer.names import ResultsBase
 
 _SETTINGS = ("name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
@@ -45,6 +46,7 @@ class ResultsMixin(ResultsBase):
     _muted = False
     _pending: dict[str, list[Stored]] = {}  # sums from before a resume, until their names are logged again
     _reshaped = False
+    batch_sizes: BatchSizeCheck | None = None
 
     @contextmanager
     def in_uneven_step(self, muted: bool) -> Iterator[None]:
@@ -61,6 +63,9 @@ class ResultsMixin(ResultsBase):
                 entry.value = value
             entry.has_reset = entry.has_reset or not entry.update_called  # it takes no part until it is updated
             return
+        # Lightning keeps a size that it has inferred until the step ends, so a step's first check is of that call.
+        if self.batch_size is not None and self.batch_sizes is not None:
+            self.batch_sizes.check(entry.meta.name, self.batch_size, self.batch)
         sync = entry.meta.sync
         local = self._local and entry.meta.on_step and sync.should
         if local:
