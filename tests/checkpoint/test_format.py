@@ -182,7 +182,8 @@ def test_a_checkpoint_on_an_interruption_keeps_the_position_and_says_what_it_los
         trainer(1, callbacks=callbacks).fit(Interrupted("first"), loader())
     trainer(1).fit(Recorder(), loader(), ckpt_path="on_exception.ckpt")
     assert_once(seen("first")[:6] + seen(), range(16))
-    assert len(warned(f"saved on {cause}. It keeps the position in the data, but could not keep")) == 1
+    how = "on an exception" if cause == "an exception" else "on a signal, or during a weight update"
+    assert len(warned(f"saved {how}. It keeps the position in the data, but could not keep")) == 1
 
 
 def test_one_rank_alone_can_save(monkeypatch):
