@@ -16,6 +16,7 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.streams.sharding import splitters_of
 from lightning_data.order.layout import Tail
 from lightning_data.randomness import generators
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -28,7 +29,7 @@ class LoopJob:
         self.rank, self._connect = rank, connect
         self._ranks: Ranks | None = None
         self._loaders: Counter[str] = Counter()  # by kind, since one rank may set up some by itself
-        self._epoch_calls = EpochCalls(hand_written=True)
+        self._epoch_calls, self._draws = EpochCalls(hand_written=True), DrawLog()
         weakref.finalize(self, self._epoch_calls.close).atexit = False
 
     def ranks(self) -> Ranks:
@@ -60,6 +61,7 @@ class LoopJob:
             seeds=RunSeeds(ranks.broadcast(own) if base.split else 0, own),  # `shard` needs one that all ranks have
             stats=LoaderStats(name),
             epoch_calls=self._epoch_calls,
+            draws=self._draws,
         )
         self._loaders[kind] += 1
         check_iterable(loader, context, f"passed to {base.caller.takes_loaders}")

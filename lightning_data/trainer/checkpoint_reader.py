@@ -10,7 +10,7 @@ from lightning_data.checkpoint.random_state import RandomState
 from lightning_data.connector.runner import SavedStage, StageRunner
 from lightning_data.loaders.context import FIT_STAGES, Stage
 from lightning_data.loaders.prepared import step_size
-from lightning_data.randomness.generators import restore_all
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 
@@ -41,12 +41,14 @@ class CheckpointReader:
         stored = dict(self._own or {}).get(when)
         return RandomState.decode(stored, self._device) if isinstance(stored, dict) else None
 
-    def restore_generators(self, runners: Mapping[Stage, StageRunner], kept: Mapping[str, Any], at_start: bool) -> None:
+    def restore_generators(
+        self, runners: Mapping[Stage, StageRunner], draws: DrawLog, kept: Mapping[str, Any], at_start: bool
+    ) -> None:
         """Restores the user's generators. A stage in ``kept`` has new loaders, so only those ids are restored."""
         stored = self.rank["epoch_generators" if at_start and self.phase.inside_epoch else "generators"]
         for stage, runner in runners.items():
             own = {path: each for path, each in runner.generators().items() if id(each) in kept.get(stage, [id(each)])}
-            restore_all(own, stored.get(stage, {}))
+            draws.restore(own, stored.get(stage, {}))
 
     def old_ranks(self) -> tuple[list[RankRecord], list[int]]:
         """Returns all old ranks' records, with another's for a missing one, and the ranks that this one takes over."""

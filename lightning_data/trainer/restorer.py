@@ -138,7 +138,7 @@ class TrainerRestorer:
     def starting_epoch(self) -> Iterator[None]:
         """Lets ``set_epoch`` and ``on_train_epoch_start`` run again for the data, and keeps what was checkpointed."""
         adapter, trainer, inside = self._adapter, self._adapter.trainer, self._reader.phase.inside_epoch
-        self._reader.restore_generators(adapter.run.runners, self._kept, at_start=True)
+        self._reader.restore_generators(adapter.run.runners, adapter.run.draws, self._kept, at_start=True)
         if (random := self._reader.random("epoch_random") if inside else self._random) is not None:
             random.restore(adapter.device)
         if not inside:
@@ -192,7 +192,7 @@ class TrainerRestorer:
                 " their states are over 64 MiB, hold more than tensors, or cannot be merged over ranks. For a whole"
                 " epoch's values, resume from an epoch's end."
             )
-        reader.restore_generators(adapter.run.runners, self._kept, at_start=False)
+        reader.restore_generators(adapter.run.runners, adapter.run.draws, self._kept, at_start=False)
         if self._random is not None:
             self._random.restore(adapter.device)
 

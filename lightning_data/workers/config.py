@@ -31,7 +31,7 @@ class WorkerConfig:
     feed: CudaFeed | None = None
     bad_samples: BadSampleLog | None = None  # None unless `max_bad_samples` covers the loader
     caller: Caller = TRAINER
-    draws: DrawLog = field(default_factory=DrawLog)  # for loading without workers
+    draws: DrawLog = field(default_factory=DrawLog)
     stopped_pools: StoppedPools = field(default_factory=StoppedPools)
 
     @property

@@ -34,7 +34,7 @@ class Fetcher:
     worker: int | None = None  # set in a worker process, but not in a worker that is a thread
     status: Any = None  # the `WorkerStatus` of that process
     faster_collate: Callable[[Any], Any] | None = None  # gives the same batches as `collate_fn`
-    draws: DrawLog = field(default_factory=DrawLog)  # the run's, if it loads from the rank's own dataset
+    draws: DrawLog = field(default_factory=DrawLog)  # the run's, or a worker's copy of that
     _held: HeldGenerators | None = None
 
     def fetch(self, request: FetchRequest) -> Any:
@@ -60,7 +60,7 @@ class Fetcher:
 
     def seeded_generators(self, request: FetchRequest, threaded: bool = False) -> AbstractContextManager[None]:
         """Returns the scope of one batch, in which `read` seeds the generators that the dataset holds."""
-        if not (keys := self.settings.generator_keys):
+        if not (keys := self.settings.generator_keys) and not self.draws.has_kept_draws:
             return nullcontext()
         if self._held is None:  # they are looked up here, as a `worker_init_fn` may have made new ones
             self._held = HeldGenerators(self.dataset, self.collate_fn, keys, self.draws, threaded)
@@ -119,7 +119,7 @@ class IndexFetcher(Fetcher):
     def _load_seeded(self, request: FetchRequest) -> Any:
         if self.gather is not None and isinstance(request.indices, np.ndarray):
             request = request._replace(indices=request.indices.tolist())
-        if not self.settings.generator_keys:
+        if not self.settings.generator_keys and not self.draws.has_kept_draws:
             return self._load(request)
         with self.seeded_generators(request, threaded=bool(self.threads) and self.batched and not self.has_getitems()):
             return self._load(request)

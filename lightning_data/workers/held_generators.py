@@ -81,12 +81,22 @@ class _LoadStart:
             generators.set_state(generator, state)
 
 
+def _is_diverted(generator: Any, log: DrawLog) -> bool:
+    """Returns whether what is drawn from the generator and kept must come from another state than its own."""
+    return log.state_for_kept_draws(generator, own := generators.get_state(generator)) is not own
+
+
 class HeldGenerators:
-    """Serves one pass. A generator is seeded when a batch first reads a part that holds it."""
+    """Serves one pass. A generator is seeded when a batch first reads a part that holds it.
+
+    One without a key is not seeded. It is only watched, if evaluation shares it with training and may draw a split.
+    """
 
     def __init__(self, dataset: Any, collate_fn: Any, keys: Mapping[str, int], log: DrawLog, threaded: bool) -> None:
         found = generators_in((dataset, collate_fn))
-        self._keys = {id(each): (each, keys[path]) for path, each in found.items() if path in keys}
+        self._keys: dict[int, tuple[Any, int | None]] = {
+            id(each): (each, keys.get(path)) for path, each in found.items() if path in keys or _is_diverted(each, log)
+        }
         self._dataset, self._collate_fn, self._log, self._threaded = dataset, collate_fn, log, threaded
         self._parts: dict[int, _Part] = {}
         self._number = self._batches = 0
@@ -116,6 +126,8 @@ class HeldGenerators:
 
     def load(self, load: Callable[[Any], Any], index: Any) -> Any:
         """Returns ``load(index)``, where ``index`` is one of the dataset's, or a list of them."""
+        if not self._keys:
+            return load(index)
         part = self._seeded_part(part_at(self._dataset, index))
         if part.watched:
             with part.lock:
@@ -134,9 +146,9 @@ class HeldGenerators:
             return part
 
     def _seed(self, generator: Any) -> None:
-        if (key := id(generator)) not in self._users_states:
+        if (key := id(generator)) not in self._users_states and (seed := self._keys[key][1]) is not None:
             self._users_states[key] = generators.get_state(generator)
-            generators.reseed(generator, nth(self._keys[key][1], self._number) >> 1)
+            generators.reseed(generator, nth(seed, self._number) >> 1)
             if not self._log.has_drawn(generator):
                 self._seeded_states[key] = generators.encode(generator)
 
@@ -177,9 +189,9 @@ class HeldGenerators:
         return sample if drawn_anew else first
 
     def _on_users_states(self, part: _Part, load: Callable[[], Any]) -> None:
-        users = [(each, self._users_states[id(each)]) for each in part.generators]
+        users = [(each, self._users_states.get(id(each), generators.get_state(each))) for each in part.generators]
         for generator, state in users:
-            self._log.start_kept_draw(generator, state)
+            generators.set_state(generator, self._log.state_for_kept_draws(generator, state))
         with suppress(Exception):  # the next load raises it, if the sample is bad
             load()
         for generator, state in users:

@@ -33,6 +33,7 @@ class IndexedLoaderIter(RankLoaderIter):
             threads=config.options.threads,
             home=threading.get_ident() if config.own_threads else None,
             advice=config.bad_samples_advice,
+            draws=config.draws,
         )
         server: Server
         if loader.num_workers:
@@ -40,7 +41,7 @@ class IndexedLoaderIter(RankLoaderIter):
             if self._static:
                 server = LoadAhead(server, requests_of)
         else:
-            server = InlineServer(loader, partial(make_fetcher, draws=config.draws))
+            server = InlineServer(loader, make_fetcher)
         if rules is not None:
             server = SkipBadSamples(server, config, rules, batched=loader.batch_sampler is not None)
         return ReplaceDeadWorkers(server, config) if loader.num_workers else server, requests_of

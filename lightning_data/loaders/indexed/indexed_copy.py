@@ -43,8 +43,7 @@ class IndexedCopy(RankCopy):
         view, settings = shallow_copy(self.loader), self.passes.latest.settings
         settings = settings._replace(epoch_calls=self.passes.listeners.calls())
         fetcher = Fetcher(self.config.name, view.dataset, view.collate_fn, self.passes.listeners.parts, settings)
-        if not view.num_workers:
-            fetcher.draws = self.config.draws
+        fetcher.draws = self.config.draws
         kind = StatefulSeededDataset if has_state(view.dataset) else SeededDataset
         seeded = kind(fetcher, view.worker_init_fn, read_only_files() if view.num_workers else [])
         vars(view).update(dataset=seeded, collate_fn=seeded.collate, worker_init_fn=seeded.start_worker)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch.utils.data import get_worker_info
 
 from lightning_data.objects.parts import datasets_in, generators_in
 from lightning_data.randomness import generators
-from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.processes.worker import WorkerJob, seed_worker
 
@@ -31,6 +31,7 @@ class RenewingJob(WorkerJob):
 
     def initialise(self, worker: int) -> None:
         if self._unused:
+            self._draws = copy(self.fetcher.draws)
             self._held = list(generators_in((self.fetcher.dataset, self.fetcher.collate_fn)).values())
         self._states = list(map(generators.get_state, self._held))
         parts = [] if only_seeds(self.worker_init_fn) else datasets_in(self.fetcher.dataset)
@@ -52,7 +53,7 @@ class RenewingJob(WorkerJob):
 
     def _renew(self, settings: PassSettings) -> None:
         self._undo()
-        self.fetcher.draws = DrawLog()
+        self.fetcher.draws = copy(self._draws)
         known, info = self.fetcher.settings, get_worker_info()
         assert info is not None
         if settings.epoch_call_count != known.epoch_call_count:  # the same epoch may have been set again

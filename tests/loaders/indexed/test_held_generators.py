@@ -419,3 +419,34 @@ def test_a_sharded_streams_can_be_left_too():
     stream = Shuffles(20)
     stream.rng = np.random.default_rng(0)
     assert epoch_of(shard(stream), options={"seed_dataset_generators": False}, num_workers=2) == ORDER
+
+
+class SplitsOnFirstUse(Ids):
+    """Training and validation take their parts of one such dataset. Each sample also draws."""
+
+    def __init__(self):
+        super().__init__(12)
+        self.rng = np.random.default_rng(0)
+
+    @cached_property
+    def order(self):
+        return self.rng.permutation(12)
+
+    def __getitem__(self, i):
+        return int(self.order[i]) + self.rng.random() / 2
+
+
+@pytest.mark.parametrize(("workers", "step"), [(0, 3), (0, 4), (1, 2), (1, 5)])
+def test_a_split_that_validation_drew_is_the_same_after_a_resume(workers, step):
+    def fit(tag, ckpt_path=None, **settings):
+        data = SplitsOnFirstUse()
+        loaders = DataLoader(Subset(data, range(8)), 2, num_workers=workers), DataLoader(Subset(data, range(8, 12)), 2)
+        run = trainer(1, max_epochs=3, num_sanity_val_steps=1, val_check_interval=2, **settings)
+        run.fit(Validating(tag), *loaders, ckpt_path=ckpt_path)
+
+    fit("whole", callbacks=[pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)])
+    fit("rest", f"step={step}.ckpt")
+    order = np.random.default_rng(0).permutation(12).tolist()
+    assert {int(each) for each in seen("rest", stage="val")} == set(order[8:])
+    assert {int(each) for each in seen("rest", stage="train")} == set(order[:8])
+    assert seen("rest", stage="train") == seen("whole", stage="train")[2 * step :]
