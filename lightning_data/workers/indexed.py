@@ -33,6 +33,7 @@ class IndexedLoaderIter(RankLoaderIter):
             threads=config.options.threads,
             home=threading.get_ident() if config.own_threads else None,
             advice=config.bad_samples_advice,
+            draws=config.draws,
         )
         server: Server
         if loader.num_workers:
