@@ -34,7 +34,7 @@ def _looks_at_host_batches(adapter: Adapter) -> bool:
     return fetches or _has_hook(adapter, _TRANSFER, "on_before_batch_transfer")
 
 
-def _is_lightnings(method: Callable[..., Any]) -> bool:
+def _is_lightnings(method: object) -> bool:
     return getattr(method, "__module__", "").partition(".")[0] in ("lightning", "pytorch_lightning", "lightning_fabric")
 
 

@@ -45,7 +45,7 @@ class SlabStore:
         for slab, quiet in self._slabs.copy().items():
             if slab.lent:  # a forked worker inherits the batch, so the slab would never come back
                 self._drop(slab)
-            elif len(slab.memory) in wanted and quiet.is_set() and self._slabs.pop(slab, None):
+            elif len(slab.memory) in wanted and quiet.is_set() and self._slabs.pop(slab, None) is not None:
                 wanted.remove(len(slab.memory))
                 taken.append(slab)
         return taken
