@@ -93,6 +93,8 @@ class LoaderReader:
             loader.copy.passes.disarm()
         if isinstance(self._iterator, LoaderIterator) and not keep_workers and self._lifetime() is Lifetime.ONE_PASS:
             stop_workers(self._iterator)
+        elif isinstance(self._iterator, RankLoaderIter) and not keep_workers:
+            self._iterator.leave(self.loader_pass)
 
     def _lifetime(self) -> Lifetime:
         if isinstance(self._iterator, RankLoaderIter):

@@ -48,6 +48,11 @@ class RankLoaderIter(LoaderIterator):
         except Exception as error:
             self._failure = error  # the first batch raises it, since XLA's wrapper waits for ever if `iter` does
 
+    def leave(self, loader_pass: LoaderPass) -> None:
+        """Lets workers that stay give up what they have loaded ahead, unless the next epoch goes on with that."""
+        if loader_pass is self._loader_pass and not self._config.reuses_one_iterator:
+            self._server.leave_pass()
+
     def rewind(self) -> None:
         """Makes the next batch the first of a new pass."""
         self._due = True

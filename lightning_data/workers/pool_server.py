@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -40,6 +41,7 @@ class PoolServer(Server):
             self._start_pool()
         else:
             self._pool.discard()
+            self._pool.wake()
             self._fill(self._pool)
 
     def go_on(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
@@ -115,6 +117,12 @@ class PoolServer(Server):
     def stop(self) -> None:
         self.pending.clear()
         self._stop_pool()
+
+    def leave_pass(self) -> None:
+        if self._pool is not None and self._lifetime is Lifetime.PERSISTENT and not self._config.static:
+            self.pending.clear()
+            with suppress(WorkerDiedError):  # the next pass starts new workers
+                self._pool.leave_pass()
 
     def _stop_pool(self) -> None:
         pool, self._pool = self._pool, None

@@ -41,6 +41,9 @@ class Server(ABC):
         After a `WorkerDiedError`, the next call gives the pending requests to new workers.
         """
 
+    def leave_pass(self) -> None:  # noqa: B027
+        """Takes note that no more of this pass will be taken, while the workers stay."""
+
     @abstractmethod
     def stop(self) -> None:
         """Ends the pass, and any workers and threads. Another pass may begin later."""
@@ -60,6 +63,9 @@ class ServerWrapper(Server):
 
     def take(self) -> tuple[FetchRequest, Any]:
         return self.inner.take()
+
+    def leave_pass(self) -> None:
+        self.inner.leave_pass()
 
     def stop(self) -> None:
         self.inner.stop()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -90,6 +91,14 @@ def test_a_slab_that_a_stopping_worker_may_write_goes_to_no_other():
     taken = set(map(slab_of, other))
     Path("go").touch()
     assert not taken & written and kept[0].max() == 50
+
+
+def test_persistent_workers_that_are_left_early_keep_no_more_than_the_bound():
+    loaders, before = prepared(*(Pictures(9, 10 * n) for n in range(8)), persistent_workers=True), len(slabs())
+    for loader in loaders:
+        assert len([batch.max() for batch in islice(loader, 2)]) == 2
+    assert len(slabs()) - before <= 8
+    assert [int(batch.max()) for batch in loaders[-1]] == list(range(70, 79))
 
 
 def test_persistent_workers_keep_their_slabs_only_within_the_bound():

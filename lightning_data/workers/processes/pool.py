@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import psutil
 
 from lightning_data.objects.notes import add_note
+from lightning_data.ranks.polling import poll
 from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.pinning import PinningThread
 from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError, describe_exit
@@ -114,6 +115,17 @@ class Pool:
             self._wait_for_any(awaited=self._sent[ticket][1])
         del self._sent[ticket]
         return self._arrived.pop(ticket)
+
+    def leave_pass(self) -> None:
+        """Drops what was loaded ahead and rests, if the rank has no room for that. A stalled worker keeps its slabs."""
+        if self._receiver is not None and self._sent and not self.failed and not self._receiver.fits_at_rest():
+            if poll(self.has_all, _PATIENCE):
+                self.discard()
+                self.rest()
+
+    def wake(self) -> None:
+        if self._receiver is not None:
+            self._receiver.wake()
 
     def discard(self) -> None:
         """Waits for the results of all requests, and drops them."""

@@ -58,7 +58,7 @@ class Receiver:
 
     def lease(self, worker: int, number: int) -> Any:
         """Returns a slab's bytes. The worker gets the slab back when the array and all views of it are gone."""
-        slabs, locks, self._resting = self._slabs[worker], self.store.locks, False
+        slabs, locks = self._slabs[worker], self.store.locks
         while number not in slabs:
             slab = Slab.receive(self._channels[worker])
             slabs[slab.number] = slab
@@ -105,13 +105,20 @@ class Receiver:
         if quiet:
             self._quiet.set()
 
-    def rest(self) -> bool:
-        """Returns whether workers that stay after a pass may keep their slabs. If not, it has forgotten those."""
+    def wake(self) -> None:
+        self._resting = False
+
+    def fits_at_rest(self) -> bool:
+        """Counts the slabs as idle until `wake`, and returns whether the rank has room for them."""
         self.store.note_use(self._bytes_of_all(resting=False))
         self._resting = True
         if fits := self._bytes_of_all(resting=True) <= self.store.room:
             self.store.trim(self._bytes_of_all(resting=True))
-        else:
+        return fits
+
+    def rest(self) -> bool:
+        """Returns whether workers that have no request left may keep their slabs. If not, it has forgotten those."""
+        if not (fits := self.fits_at_rest()):
             for worker, slabs in self._slabs.items():
                 self.forget(worker, list(slabs))
         return fits
