@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_data.caching.cache import cache
 from lightning_data.connector.connector import DataConnector
 from lightning_data.fabric import setup_dataloaders
 from lightning_data.loaders.cycle_iterator import CycleIterator
@@ -25,6 +26,7 @@ __all__ = [
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",
+    "cache",
     "install",
     "mix",
     "setup_dataloaders",

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from lightning_data.caching.joining import join_caches
 from lightning_data.connector.checks import check_our_samplers, check_same_dataset, hides_unsplit_loader, same_kinds
 from lightning_data.loaders.choosing_seeds import choose_seeds
 from lightning_data.loaders.context import Context
@@ -66,6 +67,7 @@ def prepare_dataloader(
         prepared = _describe_indexed(loader, context, earlier, epoch)
     else:
         prepared = _describe_stream(loader, context, earlier)
+    _share_caches(loader, [] if indexable else splitters_of(loader), context)
     return replace(prepared, cycle_to=cycle_to, comparable=comparable, outer=process(prepared.loader))
 
 
@@ -91,6 +93,15 @@ def _unwrap(loader: Any) -> tuple[Any, float | None]:
     if isinstance(loader, CycleIterator):
         return original_of(loader.loader), loader.length or math.inf
     return original_of(loader), None
+
+
+def _share_caches(loader: Any, splitters: list[Splitter], context: Context) -> None:
+    """Lets a node's ranks share the loader's caches if we split it, and tells the report of them. A collective."""
+    parts = [loader.dataset, loader.collate_fn] if is_torch_loader(loader) else [loader]
+    parts += [splitter.source for splitter in splitters]
+    split = context.stats.split in (Split.SAMPLES, Split.BATCHES, Split.SHARD)
+    rank = context.ranks.rank if context.ranks.size > 1 else context.rank
+    context.stats.caches.update(join_caches(parts, context.ranks, rank, split))
 
 
 def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlier, epoch: int) -> PreparedLoader:

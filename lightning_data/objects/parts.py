@@ -26,6 +26,10 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+class CodeWrapper:
+    """An object of ours around a function or dataset of the user's. Searches go on inside it."""
+
+
 def _accepts(value: object, method: str, *args: object) -> bool:
     if not callable(found := getattr(value, method, None)):
         return False
@@ -129,7 +133,7 @@ def _nested(roots: tuple[object, ...], belongs: Callable[[object], bool], sample
 @cache
 def may_hold_data(kind: type) -> bool:
     """Returns False for a type that leads away from the data, as a reference to the Trainer or the model would."""
-    ours = kind.__module__.startswith("lightning_data.") and not issubclass(kind, Dataset | Sampler)
+    ours = kind.__module__.startswith("lightning_data.") and not issubclass(kind, Dataset | Sampler | CodeWrapper)
     foreign = any(str(base.__module__).partition(".")[0] in _NOT_DATA for base in kind.__mro__)
     return not (ours or foreign or issubclass(kind, (*_GENERATORS, torch.Tensor, np.ndarray, io.IOBase)))
 

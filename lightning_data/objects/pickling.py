@@ -92,6 +92,11 @@ class UnpicklableError(TypeError):
     """An object cannot be sent to another process. The message names its type."""
 
 
+def is_importable(obj: Any) -> bool:
+    """Returns whether a new process finds this object under its qualified name."""
+    return _comes_with_script(obj) if obj.__module__ in ("__main__", "__mp_main__") else _has_name(obj)
+
+
 def _comes_with_script(obj: type | FunctionType) -> bool:
     """Returns whether a new process defines this class or function when it imports the main script.
 

@@ -1,11 +1,13 @@
 """One rank's counters for one loader. Iterators write them, the report reads them, and nothing is decided by them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 import numpy as np
+
+from lightning_data.report.caches import CacheFigures
 
 
 class Split(Enum):
@@ -53,6 +55,7 @@ class LoaderStats:
     waiting_since: float | None = None
     elapsed: float = 0.0
     sources: SourceCounts | None = None
+    caches: dict[str, Callable[[], CacheFigures]] = field(default_factory=dict)  # by their place in the loader
     bad_samples: list[Any] = field(default_factory=list)  # their indices
     notes: dict[str, str] = field(default_factory=dict)  # by topic, a sentence on what else the user should know
 

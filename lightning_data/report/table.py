@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 
 from lightning_data.options import DataOptions
+from lightning_data.report.caches import cache_lines, cache_rows
 from lightning_data.report.stats import LoaderStats, Split
 
 _LONG_WAIT = 0.1  # share of the time
@@ -60,6 +61,7 @@ def _details(row: dict[str, Any]) -> Iterator[str]:
     for each in sources:
         passes = "" if each["passes"] is None else f", {each['passes']:.2f} passes"
         yield f"{row['name']}, source {each['source']!r}: {each['samples']} samples{passes}"
+    yield from cache_lines(row["name"], row["cache"])
     if bad:
         more = f" and {len(bad) - _LISTED} more" if len(bad) > _LISTED else ""
         yield f"{row['name']}, bad samples: {', '.join(map(repr, bad[:_LISTED]))}{more}"
@@ -114,6 +116,7 @@ def summarise(
         "dropped_is_exact": all(stats.dropped_exact for stats in replicas),
         "workers_replaced": sum(stats.replaced for _, stats in by_rank),
         "sources": _sources(replicas),
+        "cache": cache_rows(read() for _, stats in by_rank for read in stats.caches.values()),
         "bad_samples": _bad_samples(replicas),
         "notes": list(dict.fromkeys(note for _, stats in by_rank for note in stats.notes.values())),
         "wait_share": [wait_share(stats.waited, stats.elapsed) for _, stats in by_rank],

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.workers.turns import Turns
 
 
 class _Loading(NamedTuple):
@@ -22,6 +23,7 @@ class Threads:
         self._count, self._load = count, load
         self._pool = ThreadPoolExecutor(count, "lightning_data fetch")
         self._ahead: _Loading | None = None
+        self._turns = Turns()
 
     def load(self, indices: Any, following: Any) -> list[Any]:
         """Returns the samples of ``indices``, and starts on those of ``following``."""
@@ -29,24 +31,28 @@ class Threads:
             self.forget()
         current = self._ahead or self._start(indices)
         self._ahead = None if following is None else self._start(following)
-        for task in current.tasks:
-            task.result()
+        with self._turns.waiting():
+            for task in current.tasks:
+                task.result()
         return current.samples
 
     def forget(self) -> None:
         """Drops what was started for a pass that has been left."""
         ahead, self._ahead = self._ahead, None
-        wait(ahead.tasks if ahead else ())
+        with self._turns.waiting():
+            wait(ahead.tasks if ahead else ())
 
     def close(self) -> None:
+        self._turns.give_up()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _start(self, indices: Any) -> _Loading:
         samples, todo = [None] * len(indices), deque(enumerate(indices))
 
         def work() -> None:  # a task for each sample would cost more than a fast read
-            for place, index in _drained(todo):
-                samples[place] = self._load(index)
+            with self._turns.loading():
+                for place, index in _drained(todo):
+                    samples[place] = self._load(index)
 
         return _Loading(
             fingerprint(indices), samples, [self._pool.submit(work) for _ in range(min(self._count, len(todo)))]

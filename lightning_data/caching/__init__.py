@@ -1,0 +1,1 @@
+"""`cache`, which loads each result once for all workers and ranks of a node."""
