@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.contenders import contenders, stock
 from benchmarks.costs import costs, kept, plumbing
+from benchmarks.decoding import imagenet, photos, png
 from benchmarks.epochs import epochs
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
@@ -18,6 +19,7 @@ SCALE = {
     each.__name__: each
     for each in (agreement, memory, growth, seek, restart, costs, kept, plumbing, epochs, mixing, first_batch, lengths)
 }
+SCALE.update(photos=photos, imagenet=imagenet, png=png)
 
 
 def spread(values):

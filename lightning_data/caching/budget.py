@@ -32,7 +32,7 @@ def join_budget(file: SharedFile) -> None:
 def allowance(maker: Descriptor, size: int, wanted: int) -> int:
     """Returns the most that a cache, which now has ``size`` bytes, may have. Up to ``wanted`` is set aside for it."""
     file = own_budget().file
-    with file.locked(0):
+    with file.lock:
         (budgets,), (count,) = file.get(_COUNT, _BUDGETS), file.get(_COUNT, _ROW_COUNT)
         rows = {Descriptor(*row[:4]): row[4] for row in _ROW.iter_unpack(os.pread(file.fd, count * _ROW.size, _ROWS))}
         others = {each: taken for each, taken in rows.items() if each != maker and _lives(each)}

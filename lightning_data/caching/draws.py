@@ -1,5 +1,6 @@
 """Sees whether a call draws random numbers, by the states of the generators before and after it."""
 
+import ctypes
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +17,11 @@ from lightning_data.randomness import generators
 from lightning_data.workers.turns import own_turns
 
 _CALLS_ALONE = 3  # that must draw nothing, before those among other threads are trusted
-_EARLY_CALLS = 4  # after each of which the source is searched again, as it may make its generators late
-_SEARCH_SHARE = 0.03  # of the time, that later searches take
+# A source may make a generator late. It is searched again after its first calls, and after any other while the
+# searches have taken no more than some seconds and a share of the time.
+_EARLY_CALLS, _SEARCH_SECONDS, _SEARCH_SHARE = 2, 0.005, 0.005
+# The objects behind the functions of `numpy.random` and `random` have no public names.
+_GLOBAL = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
 
 
 class Verdict(Enum):
@@ -32,6 +36,7 @@ class DrawWatch:
     def __init__(self, source: Any) -> None:
         self._source, self._clean, self._drew, self._changed = source, 0, False, False
         self._named = [each for each in globals_named_by(source).values() if is_generator(each)]
+        self._search_at = time.process_time() - _SEARCH_SECONDS / _SEARCH_SHARE
         self._search()
 
     @contextmanager
@@ -49,8 +54,8 @@ class DrawWatch:
         if not alone and self._clean >= _CALLS_ALONE:
             return call(), Verdict.CLEAN
         held = self._held
-        before, result = _states(held), call()
-        if _states(held) == before:
+        before, result = list(map(_state, held)), call()
+        if list(map(_state, held)) == before:
             changed_before, self._changed = self._changed, self._has_new_generator()
             if not self._changed:
                 self._clean += 1
@@ -61,7 +66,7 @@ class DrawWatch:
         return result, Verdict.DREW if alone else Verdict.UNKNOWN
 
     def _has_new_generator(self) -> bool:
-        if self._clean >= _EARLY_CALLS and not (self._drew or self._changed) and time.perf_counter() < self._search_at:
+        if self._clean >= _EARLY_CALLS and not (self._drew or self._changed) and time.process_time() < self._search_at:
             return False
         known = self._held
         self._search()
@@ -69,14 +74,25 @@ class DrawWatch:
 
     def _search(self) -> None:
         started = time.thread_time()
-        self._held = [*generators_in(self._source).values(), *self._named]
-        self._search_at = time.perf_counter() + (time.thread_time() - started) / _SEARCH_SHARE
+        self._held = [*generators_in(self._source).values(), *self._named, *_GLOBAL]
+        self._search_at += (time.thread_time() - started) / _SEARCH_SHARE
 
 
-def _states(held: list[Any]) -> list[Any]:
-    """Reads all generators, with their spare normal draws. `RngState.take` would discard NumPy's."""
-    states = [np.random.get_state(legacy=False), *map(generators.get_state, (torch.default_generator, *held))]
-    return [random.getstate(), *map(_comparable, states)]
+def _state(generator: Any) -> Any:
+    """Returns what changes with each draw, even one that only uses up a spare normal value.
+
+    Asking a Mersenne Twister for its state would cost a tenth of a JPEG's decoding, so its memory is read instead.
+    """
+    if isinstance(generator, random.Random):
+        return _memory(generator, random.Random.__mro__[1]), getattr(generator, "gauss_next", None)
+    if isinstance(generator, np.random.RandomState) and type(bits := generator._bit_generator) is np.random.MT19937:
+        return _memory(generator, np.random.RandomState), _memory(bits, np.random.MT19937)
+    return _comparable(generators.get_state(generator))
+
+
+def _memory(value: object, kind: type) -> bytes:
+    """Returns the fields that an object has in C, without its count of references."""
+    return ctypes.string_at(id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
 
 
 def _comparable(state: Any) -> Any:

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import secrets
 import struct
+import sys
 import tempfile
 import threading
 import time
@@ -19,17 +20,28 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lightning_data.memory import memfd
+
+if sys.platform == "linux":  # on other systems no file is made
+    import fcntl
 
 START = 16  # of a file's contents, which follow its token
 
 # A process opens each file once, because closing any descriptor of it would drop all the process's locks on it.
 _opened: "weakref.WeakValueDictionary[bytes, SharedFile]" = weakref.WeakValueDictionary()
-_thread_locks: "weakref.WeakValueDictionary[tuple[int, int], threading.RLock]" = weakref.WeakValueDictionary()
-_guard = threading.RLock()  # of these two tables
+_guard = threading.RLock()  # of that table, and of `SharedFile.add`
+
+
+def _free_thread_locks() -> None:
+    _guard._at_fork_reinit()  # type: ignore[attr-defined]
+    for file in _opened.values():
+        file.new_locks()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guard._at_fork_reinit)  # type: ignore[attr-defined]
-    os.register_at_fork(after_in_child=_thread_locks.clear)
+    os.register_at_fork(after_in_child=_free_thread_locks)
 
 
 class Descriptor(NamedTuple):
@@ -66,10 +78,45 @@ def this_host() -> str:
     return os.uname().nodename
 
 
+class _Lock:
+    """Excludes other threads, and the other processes that lock this place of the file."""
+
+    def __init__(self, fd: int, place: int) -> None:
+        self._fd, self._place, self._among_threads = fd, place, threading.RLock()
+
+    def __enter__(self) -> None:
+        self._among_threads.acquire()
+        try:
+            while not self._took_it():
+                time.sleep(0.001)
+        except BaseException:
+            self._among_threads.release()
+            raise
+
+    def _took_it(self) -> bool:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, self._place)
+        except OSError as error:
+            if error.errno != errno.EDEADLK:  # the kernel takes all threads of a process for one
+                raise
+            return False
+        return True
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._place)
+        finally:
+            self._among_threads.release()
+
+
 class SharedFile:
     def __init__(self, fd: int, token: bytes) -> None:
         self.fd, self.token = fd, token
         weakref.finalize(self, os.close, fd).atexit = False
+        self.new_locks()
+
+    def new_locks(self) -> None:
+        self.lock, self._claims = _Lock(self.fd, 0), dict[int, _Lock]()
 
     def descriptor(self) -> Descriptor:
         status = os.fstat(self.fd)
@@ -81,12 +128,14 @@ class SharedFile:
     def get(self, form: struct.Struct, at: int) -> tuple[Any, ...]:
         return form.unpack(os.pread(self.fd, form.size, at))
 
-    def read_into(self, buffer: Any, at: int) -> None:
-        rest = memoryview(buffer)
+    def read(self, size: int, at: int) -> Any:
+        """Returns these bytes as a new array."""
+        rest = (buffer := np.empty(size, np.uint8)).data
         while rest.nbytes:
             if not (count := os.preadv(self.fd, [rest], at)):
                 raise OSError(errno.EIO, "The file ends early.")
             rest, at = rest[count:], at + count
+        return buffer
 
     def write(self, data: Any, at: int) -> None:
         """Raises ``OSError`` if there is no room, where a write to a mapping would give a bus error."""
@@ -95,26 +144,20 @@ class SharedFile:
             count = os.pwrite(self.fd, rest, at)
             rest, at = rest[count:], at + count
 
-    @contextmanager
-    def locked(self, place: int) -> Iterator[None]:
-        """Excludes the other processes and threads that lock this place, which is any number below 2**63."""
-        import fcntl  # not on every platform that can import this package
-
+    def add(self, amount: int, at: int) -> None:
+        """Adds to a number. It takes no lock among processes, so of two that add at the same instant one is lost."""
         with _guard:
-            among_threads = _thread_locks.setdefault((self.fd, place), threading.RLock())
-        with among_threads:
-            while True:
-                try:
-                    fcntl.lockf(self.fd, fcntl.LOCK_EX, 1, place)
-                    break
-                except OSError as error:
-                    if error.errno != errno.EDEADLK:  # the kernel takes all threads of a process for one
-                        raise
-                    time.sleep(0.001)
+            total = int.from_bytes(os.pread(self.fd, 8, at), "little") + amount
+            os.pwrite(self.fd, total.to_bytes(8, "little"), at)
+
+    @contextmanager
+    def claimed(self, place: int) -> Iterator[None]:
+        """Makes those wait who claim the same positive number. Now and then two threads get in, unlike in `lock`."""
+        with self._claims.setdefault(place, _Lock(self.fd, place)):
             try:
                 yield
             finally:
-                fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, place)
+                self._claims.pop(place, None)
 
 
 def new_file(directory: str | None = None) -> SharedFile:

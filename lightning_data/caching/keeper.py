@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -42,15 +42,16 @@ class Keeper:
 
     def __init__(self, settings: Settings, handle: Handle | None) -> None:
         self.settings, self.handle = settings, handle
+        self._store: Store | None = None
         self._watch: tuple[int, DrawWatch] | None = None  # with the process that it belongs to
         _alive.add(self)
 
-    def key(self, arguments: Any) -> bytes | None:
+    def key(self, prefix: bytes, arguments: tuple[Any, ...]) -> bytes | None:
         """Returns None for a call that is not to be cached."""
         if self.handle is None:
             return None
         try:
-            return values.key_of(arguments)
+            return values.key_of(prefix, arguments)
         except values.RandomArgumentError:
             self._warn_of_draws()
         except UnpicklableError as error:
@@ -61,26 +62,29 @@ class Keeper:
     @property
     def store(self) -> Store:
         assert self.handle is not None
-        return Store(self.handle.file)
+        file, store = self.handle.file, self._store
+        if store is None or store.file is not file:
+            store = self._store = Store(file)
+        return store
 
     def read(self, key: bytes) -> Any:
         """Returns a private copy of what was kept, or `MISSING`."""
-        if (parts := self.store.get(key)) is not None:
+        if (entry := self.store.get(key)) is not None:
             try:
-                return values.load(parts)
+                return values.load(entry)
             except UnpicklableError as error:
                 self._warn_of_pickling("results", error)
         return MISSING
 
-    def call(self, source: Any, arguments: Any, load: Callable[[], Any]) -> Any:
-        if (key := self.key(arguments)) is None:
+    def call(self, source: Any, key: bytes | None, load: Callable[[], Any]) -> Any:
+        if key is None:
             return load()
         store = self.store
         if (result := self.read(key)) is MISSING:
             if store.is_full():
                 store.count(hits=0, misses=1)
                 return self.keep(None, load())
-            watch, seldom_kept = self._watch_of(source), any(map(store.has_flag, Refusal))
+            watch, seldom_kept = self._watch_of(source), store.has_any_flag()
             with watch.alone_if_needed() as alone, nullcontext() if seldom_kept else store.claimed(key):
                 if (result := self.read(key)) is MISSING:
                     store.count(hits=0, misses=1)
@@ -100,13 +104,12 @@ class Keeper:
     def keep(self, key: bytes | None, result: Any) -> Any:
         """Returns a private copy of the result, if it can be copied, and keeps it if there is a key."""
         try:
-            parts: Sequence[memoryview] | None = None if key is None else values.dump(result)
-            copy = values.private_copy(result, parts)
+            copy = values.load(entry := values.dump(result))  # the source may go on using its own
         except UnpicklableError as error:
             self._warn_of_pickling("results", error)
             return result
-        if key is not None and parts is not None:
-            self.store.put(key, parts)
+        if key is not None:
+            self.store.put(key, entry)
         return copy
 
     def _watch_of(self, source: Any) -> DrawWatch:

@@ -1,24 +1,32 @@
-"""Turns arguments into keys, and results into parts: a pickle, and the large buffers that it refers to."""
+"""Turns arguments into keys, and results into entries: a pickle, and the large buffers that it refers to."""
 
 import hashlib
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_data.caching.store import KEY_BYTES
+from lightning_data.caching.store import KEY_BYTES, Entry
 from lightning_data.objects.parts import is_generator
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
 
 _SMALL = 2**12  # bytes, below which a buffer stays in the pickle
+_PIXEL_BYTES = {"RGB": 4, "RGBA": 4, "CMYK": 4, "L": 1}  # as Pillow holds them
+_TOLD_BY_TEXT = frozenset((int, str, PosixPath))
 
 
 class RandomArgumentError(Exception):
     """A random generator is among the arguments."""
+
+
+class _Fresh(np.ndarray[Any, Any]):
+    """Bytes that nothing else refers to, and that therefore need no copy."""
 
 
 class _ValuePickler(CopyingPickler):
@@ -31,6 +39,8 @@ class _ValuePickler(CopyingPickler):
                 return _reduce_tensor(obj)
         elif _is_plain_image(obj):
             return _reduce_image(obj)
+        elif obj is _image or obj is _tensor:
+            return NotImplemented
         elif _is_image(obj) and getattr(obj, "is_animated", False):
             raise TypeError("its pickle holds only one of its frames")
         return super().reducer_override(obj)
@@ -43,8 +53,10 @@ class _KeyPickler(_ValuePickler):
         return super().reducer_override(obj)
 
 
-def key_of(arguments: Any) -> bytes:
+def key_of(prefix: bytes, arguments: tuple[Any, ...]) -> bytes:
     """Returns a digest that is equal only for arguments of the same types and contents."""
+    if _TOLD_BY_TEXT.issuperset(map(type, arguments)):  # the usual case, at a tenth of the cost
+        return digest(prefix + ascii(arguments).encode())
     pickler = _KeyPickler(data := io.BytesIO(), 5)
     pickler.fast = True  # no memo, which would tell equal objects from identical ones
     try:
@@ -53,22 +65,24 @@ def key_of(arguments: Any) -> bytes:
         raise
     except Exception as error:
         raise _unpicklable(pickler.latest, error) from error
-    return digest(data.getvalue())
+    return digest(prefix + data.getvalue())
 
 
 def digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
 
 
-def dump(value: Any) -> list[memoryview]:
-    """Returns the value's parts, which may be views of its own memory."""
+def dump(value: Any) -> Entry:
+    """Returns an entry that shares no memory with the value."""
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (view := buffer.raw()).nbytes >= _SMALL:
-            buffers.append(view)
-        return view.nbytes < _SMALL
+        if (view := buffer.raw()).nbytes < _SMALL:
+            return True
+        array = np.frombuffer(view, np.uint8)
+        buffers.append(array if type(view.obj) is _Fresh else array.copy())
+        return False
 
-    buffers: list[memoryview] = []
+    buffers: list[Any] = []
     pickler = _ValuePickler(data := io.BytesIO(), 5, buffer_callback=stays_inside)
     try:
         pickler.dump(value)
@@ -76,22 +90,15 @@ def dump(value: Any) -> list[memoryview]:
         if _is_image(pickler.latest) and not isinstance(error, TypeError):
             raise  # Pillow has only now decoded the file, which is bad, and may not say so a second time
         raise _unpicklable(pickler.latest, error) from error
-    return [data.getbuffer(), *buffers]
+    return Entry(data.getvalue(), buffers)
 
 
-def load(parts: Sequence[Any]) -> Any:
-    """Returns a value that takes over the memory of the parts."""
+def load(entry: Entry) -> Any:
+    """Returns a value that takes over the memory of the entry's buffers."""
     try:
-        return pickle.loads(parts[0], buffers=parts[1:])
+        return pickle.loads(entry.text, buffers=entry.buffers)
     except Exception as error:
         raise UnpicklableError(f"its pickle cannot be loaded ({error})") from error
-
-
-def private_copy(value: Any, parts: Sequence[memoryview] | None = None) -> Any:
-    """Returns what a later reader would get, since the source may have returned an object that it goes on using."""
-    if _is_plain_image(value):
-        return value.copy()
-    return load([np.frombuffer(part, np.uint8).copy() for part in parts or dump(value)])
 
 
 def _unpicklable(latest: object, error: Exception) -> UnpicklableError:
@@ -109,7 +116,7 @@ def _is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     dense = tensor.clone()  # closes gaps, and keeps the order of the dimensions in memory
-    memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().view(_Fresh)
     return _tensor, (pickle.PickleBuffer(memory), dense.dtype, tuple(dense.shape), dense.stride())
 
 
@@ -117,7 +124,7 @@ def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tu
     return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
 
 
-# Pillow's own pickle of an image copies the pixels twice more, and loses a palette's alpha.
+# Pillow's own pickle of an image repacks and copies the pixels several times, and loses a palette's alpha.
 
 
 def _is_image(value: object) -> bool:
@@ -129,18 +136,33 @@ def _is_plain_image(value: object) -> bool:
 
 
 def _reduce_image(image: Any) -> Any:
-    layout = "RGBX" if image.mode == "RGB" else image.mode  # as Pillow holds it, which is 3 times as fast to unpack
-    palette = None if image.palette is None else (image.getpalette(image.palette.mode), image.palette.mode)
-    pixels = pickle.PickleBuffer(image.tobytes("raw", layout))
-    return _image, (image.mode, image.size, pixels, layout, palette, image.info)
+    image.load()
+    if image.mode in _PIXEL_BYTES and 0 not in image.size:
+        pixels: Any = _Fresh(image.width * image.height * _PIXEL_BYTES[image.mode], np.uint8)
+        _pixels_in(pixels, image.mode, image.size).paste(image.im, (0, 0, *image.size))
+    else:
+        pixels = image.tobytes()
+    has_palette = image.mode in ("P", "PA") and image.palette is not None
+    palette = (image.getpalette(image.palette.mode), image.palette.mode) if has_palette else None
+    return _image, (image.mode, image.size, pickle.PickleBuffer(pixels), palette, image.info)
 
 
-def _image(mode: str, size: tuple[int, int], pixels: Any, layout: str, palette: Any, info: Any) -> Any:
-    from PIL import Image  # users who cache no images need not have it
+def _pixels_in(buffer: Any, mode: str, size: tuple[int, int]) -> Any:
+    """Does what ``Image.frombuffer`` does, which copies an RGB image and makes any other read-only."""
+    return _pillow().core.map_buffer(buffer, size, "raw", 0, (mode, 0, 1))
 
-    image = Image.new(mode, size, None)
-    image.frombytes(pixels, "raw", layout)
+
+def _image(mode: str, size: tuple[int, int], pixels: Any, palette: Any, info: Any) -> Any:
+    if mode in _PIXEL_BYTES and 0 not in size:
+        image = _pillow().Image()._new(_pixels_in(pixels, mode, size))  # it has no public way to wrap them
+    else:
+        image = _pillow().frombytes(mode, size, pixels)
     if palette is not None:
         image.putpalette(*palette)
     image.info = info
     return image
+
+
+@cache
+def _pillow() -> Any:
+    return import_module("PIL.Image")  # users who cache no images need not have it

@@ -61,8 +61,9 @@ class CachedFunction(Cached):
         return self._cached_source
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        source = self._cached_source
-        return self._keeper.call(source, (args, sorted(kwargs.items())), partial(source, *args, **kwargs))
+        keeper, source = self._keeper, self._cached_source
+        key = keeper.key(b"keywords", (args, kwargs)) if kwargs else keeper.key(b"", args)
+        return keeper.call(source, key, partial(source, *args, **kwargs))
 
     def __set_name__(self, owner: type, name: str) -> None:
         source = self._cached_source
@@ -92,8 +93,11 @@ class CachedDataset(Cached, Dataset[Any]):
         return bool(self._cached_source)
 
     def __getitem__(self, index: Any) -> Any:
-        source = self._cached_source
-        return self._keeper.call(source, ("item", self._assigned, index), lambda: source[index])
+        keeper, source = self._keeper, self._cached_source
+        return keeper.call(source, keeper.key(self._prefix(b"item"), (index,)), lambda: source[index])
+
+    def _prefix(self, kind: bytes) -> bytes:
+        return b"".join([kind, *self._assigned.values()])
 
     def __getattr__(self, name: str) -> Any:
         if name == "__getitems__" and _loads_batches(self._cached_source):
@@ -103,20 +107,21 @@ class CachedDataset(Cached, Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._cached_source, name, value)
         try:
-            mark = values.digest(b"".join(values.dump(value)))
+            text, buffers = values.dump(value)
+            mark = b"".join([text, *buffers])
         except UnpicklableError:  # in a worker it is a file or a connection, which each opens for itself
             mark = b"" if get_worker_info() else secrets.token_bytes()
-        self._assigned[name] = mark
+        self._assigned[name] = values.digest(name.encode() + mark)
 
     def _getitems(self, indices: Sequence[Any]) -> Any:
         """Asks the source for the samples that are missing. A batch that it has collated is kept as a whole."""
         keeper, source = self._keeper, self._cached_source
-        if (batch_key := keeper.key(("batch", self._assigned, indices))) is None:
+        if (batch_key := keeper.key(self._prefix(b"batch"), tuple(indices))) is None:
             return source.__getitems__(indices)
         if (batch := keeper.read(batch_key)) is not MISSING:
             keeper.store.count(hits=len(indices), misses=0)
             return batch
-        keys = [values.key_of(("sample", self._assigned, index)) for index in indices]
+        keys = [values.key_of(self._prefix(b"sample"), (index,)) for index in indices]
         samples = list(map(keeper.read, keys))
         places = [place for place, sample in enumerate(samples) if sample is MISSING]
         keeper.store.count(hits=len(keys) - len(places), misses=len(places))

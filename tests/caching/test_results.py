@@ -25,7 +25,7 @@ class Counts:
     def __init__(self, function):
         self.function, self.calls = function, 0
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, /, *args, **kwargs):
         self.calls += 1
         return self.function(*args, **kwargs)
 

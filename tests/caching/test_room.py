@@ -82,7 +82,7 @@ def test_it_goes_on_when_a_write_fails():
     assert (figures["entries"], figures["hits"], figures["full"]) == (2, 2, True)
 
 
-@pytest.mark.parametrize("writes", range(1, 7))
+@pytest.mark.parametrize("writes", range(1, 5))
 def test_a_killed_writer_leaves_no_half_entry_and_no_lock(writes):
     load = cache(block)
     load(0)

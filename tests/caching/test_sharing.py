@@ -64,7 +64,15 @@ def test_ranks_that_each_made_a_cache_share_it_and_the_report_says_so():
     assert_once(seen("decoded"), [*range(12), *range(100, 105)])
     (train,), (val,) = notes("report")[0]["rows"]
     assert 12 * 8000 < train.pop("bytes") < 12 * 8400 and (val["hits"], val["ranks"]) == (10, [0, 1])
-    assert train == dict(name="decode", ranks=[0, 1], hits=24, misses=12, entries=12, full=False, notes=[])
+    assert train == {
+        "name": "decode",
+        "ranks": [0, 1],
+        "hits": 24,
+        "misses": 12,
+        "entries": 12,
+        "full": False,
+        "notes": [],
+    }
     assert (
         "cache(decode): 24 hits in 36 reads, 12 entries in 0.1 MiB, shared by ranks 0, 1" in notes("report")[0]["text"]
     )
