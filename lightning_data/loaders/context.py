@@ -2,11 +2,13 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.layout import Tail
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -36,13 +38,30 @@ class Context:
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
+    sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
+    draws: DrawLog = field(default_factory=DrawLog)
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def pad(self) -> bool:
         return self.tail is Tail.PAD
+
+    @property
+    def seeds_datasets(self) -> bool:
+        """Whether the generators that an indexable dataset holds are seeded for each batch."""
+        return self.stage == "train" and self.options.seed_dataset_generators
+
+    @property
+    def mix_progress(self) -> MixProgress | None:
+        """How far training has come in this loader's `MixSampler`, if it has or had one."""
+        return self.sampler_progress.get(self.salt)
+
+    @property
+    def mixes_as_format_2(self) -> bool:
+        """Whether its run began under checkpoint format 2 with a mix. Evaluation follows the training loaders."""
+        own = [self.mix_progress] if self.stage == "train" else self.sampler_progress.values()
+        return any(each is not None and each.format_2 for each in own)
 
     @property
     def resume_cure(self) -> str:

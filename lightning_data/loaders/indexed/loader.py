@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from lightning_data.loaders.batch import BatchIterator, ReadOptions
-from lightning_data.loaders.choosing_seeds import fixed_seeds
+from lightning_data.loaders.choosing_seeds import fixed_seeds, note_unsearched
 from lightning_data.loaders.fixed_seeds import FixedSeeds
 from lightning_data.loaders.indexed.description import IndexedDescription
 from lightning_data.loaders.indexed.digests import digests_of
@@ -44,12 +44,15 @@ class IndexedLoader(IndexedDescription):
         self.seeds.move_on()
         for sampler in self.order.our_samplers:
             sampler._look_again()
-        return position._replace(seeds=self.passes.take_seeds())
+        position = position._replace(seeds=self.passes.take_seeds())
+        self.order.begin_mix(position, counted=False)
+        return position
 
     def open(self, position: Position, options: ReadOptions) -> BatchIterator:
         if position.batches and self.order.depends_on_past:  # a resume
             self._repeat_passes(position.seeds, position.cycle)
         self.copy.rewind()
+        self.order.begin_mix(position, counted=True)
         if self.predictable and position.entries is not None:
             return IndexedIterator(self, position, options)
         return SubclassIterator(self, position, options)
@@ -61,7 +64,12 @@ class IndexedLoader(IndexedDescription):
         return given | {f"data{path}": each for path, each in self.dataset_generators().items()}
 
     def dataset_generators(self) -> dict[str, Any]:
-        return generators_in((self.dataset, self.loader.collate_fn)) if self.context.stage == "train" else {}
+        if not self.context.seeds_datasets:
+            return {}
+        unsearched: list[str] = []
+        found = generators_in((self.dataset, self.loader.collate_fn), unsearched=unsearched)
+        note_unsearched(self.context, unsearched, "dataset", "collate_fn")
+        return found
 
     def _dataset_digests(self) -> dict[str, int]:
         """Digests each generator's state. As in torch, two in one state draw alike, but one in two loaders does not."""
@@ -103,9 +111,10 @@ class IndexedLoader(IndexedDescription):
     def steps_left(self, position: Position) -> int:
         return 0 if position.cycle else self.passes.order_steps(position.entries or 0) or 0
 
-    def go_on_from(self, progress: dict[str, Any] | None, epoch: int) -> None:
-        if self.mixer is not None and self.context.stage == "train":
-            self.context.sampler_progress[self.context.salt] = self.mixer._go_on_from(progress, epoch)
+    @property
+    def may_change(self) -> tuple[str, ...]:
+        follows = self.order.progress is not None and self.order.is_computed
+        return ("mix_weights", "group_size", "num_samples", "sampler_length") if follows else ()
 
     def as_in_version_1(self) -> FixedSeeds:
         return fixed_seeds(self.original, self.order, self.context)
