@@ -79,7 +79,8 @@ def dump(value: Any) -> Entry:
         if (view := buffer.raw()).nbytes < _SMALL:
             return True
         array = np.frombuffer(view, np.uint8)
-        buffers.append(array if type(view.obj) is _Fresh else array.copy())
+        owner: object = view.obj
+        buffers.append(array if type(owner) is _Fresh else array.copy())
         return False
 
     buffers: list[Any] = []
@@ -116,7 +117,7 @@ def _is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     dense = tensor.clone()  # closes gaps, and keeps the order of the dimensions in memory
-    memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().view(_Fresh)
+    memory: Any = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().view(_Fresh)
     return _tensor, (pickle.PickleBuffer(memory), dense.dtype, tuple(dense.shape), dense.stride())
 
 

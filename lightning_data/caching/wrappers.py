@@ -22,18 +22,31 @@ _FEW = 8  # the most fields that a collated batch is taken to have
 
 
 class Cached(CodeWrapper):
-    """Has the attributes of its source."""
+    """Reads and sets the attributes of its source."""
 
     _cached_source: Any
     _keeper: Keeper
+    _assigned: dict[str, bytes]  # a digest of each attribute that was set through this object; they are part of a key
 
     def __init__(self, source: Any, keeper: Keeper) -> None:
-        vars(self).update(_cached_source=source, _keeper=keeper)
+        vars(self).update(_cached_source=source, _keeper=keeper, _assigned={})
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._cached_source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._cached_source, name, value)
+        try:
+            text, buffers = values.dump(value)
+            mark = b"".join([text, *buffers])
+        except UnpicklableError:  # in a worker it is a file or a connection, which each opens for itself
+            mark = b"" if get_worker_info() else secrets.token_bytes()
+        self._assigned[name] = values.digest(name.encode() + mark)
+
+    def _prefix(self, kind: bytes) -> bytes:
+        return b"".join([kind, *self._assigned.values()])
 
     def __repr__(self) -> str:
         return f"cache({self._cached_source!r})"
@@ -62,7 +75,7 @@ class CachedFunction(Cached):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         keeper, source = self._keeper, self._cached_source
-        key = keeper.key(b"keywords", (args, kwargs)) if kwargs else keeper.key(b"", args)
+        key = keeper.key(self._prefix(b"named"), (args, kwargs)) if kwargs else keeper.key(self._prefix(b"plain"), args)
         return keeper.call(source, key, partial(source, *args, **kwargs))
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -80,12 +93,6 @@ class CachedFunction(Cached):
 
 
 class CachedDataset(Cached, Dataset[Any]):
-    _assigned: dict[str, bytes]  # a digest of each attribute that was set through this object; they are part of a key
-
-    def __init__(self, source: Any, keeper: Keeper) -> None:
-        super().__init__(source, keeper)
-        vars(self)["_assigned"] = {}
-
     def __len__(self) -> int:
         return len(self._cached_source)
 
@@ -96,22 +103,10 @@ class CachedDataset(Cached, Dataset[Any]):
         keeper, source = self._keeper, self._cached_source
         return keeper.call(source, keeper.key(self._prefix(b"item"), (index,)), lambda: source[index])
 
-    def _prefix(self, kind: bytes) -> bytes:
-        return b"".join([kind, *self._assigned.values()])
-
     def __getattr__(self, name: str) -> Any:
         if name == "__getitems__" and _loads_batches(self._cached_source):
             return self._getitems
         return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._cached_source, name, value)
-        try:
-            text, buffers = values.dump(value)
-            mark = b"".join([text, *buffers])
-        except UnpicklableError:  # in a worker it is a file or a connection, which each opens for itself
-            mark = b"" if get_worker_info() else secrets.token_bytes()
-        self._assigned[name] = values.digest(name.encode() + mark)
 
     def _getitems(self, indices: Sequence[Any]) -> Any:
         """Asks the source for the samples that are missing. A batch that it has collated is kept as a whole."""

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torchmetrics import SumMetric
 
-from lightning_data import shard, share
+from lightning_data import cache, shard, share
 from lightning_data.workers.processes import pool
 from tests.kit import Augmented, Stream, Validating, note, save_every, trainer
 
@@ -36,7 +36,8 @@ class Data(pl.LightningDataModule):
 
     def loader(self, dataset, workers, **settings):
         settings.update(num_workers=workers, persistent_workers=workers > 0, worker_init_fn=note_system)
-        return DataLoader(dataset, 2, collate_fn=lambda ids: torch.tensor(ids) + self.offset, **settings)
+        stack = cache(torch.tensor)
+        return DataLoader(dataset, 2, collate_fn=lambda ids: stack(ids) + self.offset, **settings)
 
     def train_dataloader(self):
         return self.loader(DiesOnce(12), min(self.workers, 1), shuffle=True)
