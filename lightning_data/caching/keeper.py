@@ -112,6 +112,10 @@ class Keeper:
             self.store.put(key, entry)
         return copy
 
+    def watch_anew(self) -> None:
+        """Forgets what the source's calls have shown, since it has been changed."""
+        self._watch = None
+
     def _watch_of(self, source: Any) -> DrawWatch:
         if self._watch is None or self._watch[0] != os.getpid():
             self._watch = os.getpid(), DrawWatch(source)

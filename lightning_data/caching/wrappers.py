@@ -44,6 +44,7 @@ class Cached(CodeWrapper):
         except UnpicklableError:  # in a worker it is a file or a connection, which each opens for itself
             mark = b"" if get_worker_info() else secrets.token_bytes()
         self._assigned[name] = values.digest(name.encode() + mark)
+        self._keeper.watch_anew()
 
     def _prefix(self, kind: bytes) -> bytes:
         return b"".join([kind, *self._assigned.values()])

@@ -231,3 +231,20 @@ def test_spawned_workers_of_a_plain_loader_fill_their_parents_caches():
     Path("script.py").write_text(SPAWNS)
     python("script.py")
     assert [Path(tag).read_text() for tag in ("named", "held", "plain", "method")] == 4 * ["0 1 2 "]
+
+
+RUNS_SPAWNED_RANKS = """
+    from tests.kit import Recorder, trainer
+
+    run = trainer(2, "ddp_spawn", max_epochs=2)
+    run.fit(Recorder(), DataLoader(Data(), shuffle=True, num_workers=1))
+    print([each["ranks"] for each in run.data_report()[0]["cache"]])
+"""
+
+
+@pytest.mark.slow
+def test_spawned_ranks_and_their_workers_share():
+    Path("script.py").write_text(SPAWNS.partition("    data = Data()")[0] + RUNS_SPAWNED_RANKS)
+    assert python("script.py").splitlines()[-1] == str(4 * [[0, 1]])
+    for tag in ("named", "held", "plain", "method"):
+        assert_once(Path(tag).read_text().split(), "012")
