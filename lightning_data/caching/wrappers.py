@@ -145,7 +145,7 @@ def _is_sample_list(loaded: Any, count: int) -> bool:
     """Returns False also for what may be a list of fields, as ``[images, labels]`` is for two samples."""
     if type(loaded) is not list or len(loaded) != count:
         return False
-    return count > _FEW or not all(_rows(each) == count for each in loaded)
+    return count > _FEW or not any(_rows(each) == count for each in loaded)
 
 
 def _rows(value: Any) -> int | None:
