@@ -196,5 +196,5 @@ class LoopEpochs:
         return by_rank[self._rank] if self._rank < len(by_rank) else None
 
     def _restore_generators(self, by_rank: list[Any]) -> None:
-        states = self._own(by_rank) or next(filter(None, by_rank), {})
+        states: dict[str, Any] = self._own(by_rank) or next(filter(None, by_rank), {})
         self._loader.context.draws.restore(self._loader.generators(), states)
