@@ -27,6 +27,7 @@ class SeedsRecord(TypedDict):
     stream_seed: int | None
     states: list[Any]
     members: list["SeedsRecord"]
+    spare: NotRequired[list[int]]
 
 
 class PositionRecord(TypedDict):
@@ -37,6 +38,7 @@ class PositionRecord(TypedDict):
     past: list[list[int]]
     previous: dict[str, Any] | None
     stream: dict[str, Any]
+    weights: NotRequired[dict[str, Any]]
 
 
 class LoaderRecord(TypedDict):

@@ -56,6 +56,7 @@ def _seeds_record(loader: PreparedLoader) -> SeedsRecord:
         stream_seed=seeds.stream_seed if isinstance(seeds, FixedSeeds) else None,
         states=list(seeds.states),
         members=list(map(_seeds_record, loader.members)),
+        spare=list(seeds.spare),
     )
 
 
@@ -67,6 +68,7 @@ def _with_seeds(loader: PreparedLoader, stored: SeedsRecord, own: bool) -> Prepa
     if own or run.own == run.shared:
         seeds = replace(seeds, seed=stored["seed"])
     seeds = replace(seeds, shared=seeds.shared if stored["shared"] is None else stored["shared"])
+    seeds = replace(seeds, spare=tuple(stored.get("spare", seeds.spare)))
     if own and len(stored["states"]) == len(seeds.states):
         seeds = replace(seeds, states=stored["states"])
     if isinstance(seeds, FixedSeeds) and stored["stream_seed"] is not None:

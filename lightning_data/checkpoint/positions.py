@@ -8,8 +8,9 @@ import torch
 
 from lightning_data.checkpoint.format import PositionRecord
 from lightning_data.checkpoint.plain_data import load_plain
-from lightning_data.loaders.position import Bookmark, PassEnd, PastEpochs, Position, StreamPosition
+from lightning_data.loaders.position import Bookmark, EarlierWeights, PassEnd, PastEpochs, Position, StreamPosition
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.streams import reweighting
 from lightning_data.objects.parts import datasets_in, direct_generators
 from lightning_data.objects.text import from_text, to_text
 from lightning_data.randomness import generators
@@ -35,7 +36,7 @@ def encode(position: Position, loader: PreparedLoader) -> PositionRecord:
         bookmark = _encode_bookmark(stream.bookmark, loader)
     except _NotPlainError:
         bookmark = None
-    return PositionRecord(
+    record = PositionRecord(
         cycle=position.cycle,
         batches=position.batches,
         entries=position.entries,
@@ -49,6 +50,18 @@ def encode(position: Position, loader: PreparedLoader) -> PositionRecord:
             "first_item": stream.first_item,
         },
     )
+    if shares := loader.mix_shares():
+        record["weights"] = {
+            "shares": _nested(list, shares),
+            "turns": _nested(list, stream.turns),
+            "earlier": _nested(list, position.weights),
+        }
+    return record
+
+
+def _nested(kind: type, value: Any) -> Any:
+    """Returns nested lists and tuples as the one kind."""
+    return kind(_nested(kind, each) for each in value) if isinstance(value, list | tuple) else value
 
 
 def _encode_bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[str, Any] | None:
@@ -60,6 +73,7 @@ def _encode_bookmark(bookmark: Bookmark | None, loader: PreparedLoader) -> dict[
         "workers": workers,
         "turn": bookmark.state.turn,
         "digests": [*bookmark.digests],
+        "further": [bookmark.further, bookmark.further_digest, bookmark.complete],
     }
 
 
@@ -85,7 +99,7 @@ def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Positi
         bookmark = _decode_bookmark(end["bookmark"])
         previous = PassEnd(_decode_state(end["state"]), end["finished"], end["head"], bookmark, end["drifts"])
     held = _by_path(stream["generators"], loader) if isinstance(stream["generators"], list) else stream["generators"]
-    return Position(
+    position = Position(
         epoch,
         record["cycle"],
         record["batches"],
@@ -97,13 +111,21 @@ def decode(record: PositionRecord, loader: PreparedLoader, epoch: int) -> Positi
             held or {}, _decode_bookmark(stream["bookmark"]), tuple(stream["skipped"]), stream["first_item"]
         ),
     )
+    if (weights := record.get("weights")) is None:
+        return position
+    earlier = tuple(EarlierWeights(*each) for each in _nested(tuple, weights["earlier"]))
+    position = position._replace(
+        weights=earlier, stream=position.stream._replace(turns=_nested(tuple, weights["turns"]))
+    )
+    return reweighting.after_resume(position, _nested(tuple, weights["shares"]), loader.mix_shares())
 
 
 def _decode_bookmark(stored: dict[str, Any] | None) -> Bookmark | None:
     if stored is None:
         return None
     workers = tuple(WorkerState(_decode_state(saved), behind) for saved, behind in stored["workers"])
-    return Bookmark(stored["batches"], StreamState(workers, stored["turn"]), tuple(stored["digests"]))
+    state = StreamState(workers, stored["turn"])
+    return Bookmark(stored["batches"], state, tuple(stored["digests"]), *stored.get("further", ()))
 
 
 def _decode_state(stored: dict[str, Any] | None) -> bytes | None:

@@ -25,14 +25,13 @@ from lightning_data.loaders.rank_copy import RankCopy, original_of, overrides_ge
 from lightning_data.loaders.samplers.base import SeededSampler
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, SamplerStart
 from lightning_data.loaders.streams import hugging_face
-from lightning_data.loaders.streams.loader import StreamLoader
+from lightning_data.loaders.streams.loader import StreamLoader, stream_integers
 from lightning_data.loaders.streams.sharding import ShardedStream, WatchedInit, splitters_of, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.loaders.streams.striding import ShardSpec
 from lightning_data.loaders.worker_setup import indexed_config, keeps_workers, stream_config
 from lightning_data.objects.parts import (
-    datasets_in,
     epoch_listeners_in,
     has_state,
     holds_iterator,
@@ -171,13 +170,14 @@ def _describe_stream(loader: Any, context: Context, earlier: Earlier) -> Prepare
         if context.split and not splitters and hides_unsplit_loader(loader):
             kind = type(loader).__name__
             check.warn_unsplit(f"The DataLoader inside `{kind}` cannot be reached unless it is passed itself")
+    spare = tuple(at for at, splitter in enumerate(splitters) if splitter.spare)
     prepared = StreamLoader(
         original=loader,
         context=context,
-        seeds=choose_seeds(loader, None, context, [each.seeds for each in earlier]),
+        seeds=replace(choose_seeds(loader, None, context, [each.seeds for each in earlier]), spare=spare),
         listeners=listeners,
         copy=copy,
-        integers=integers_in(datasets_in(*sources)),
+        integers=stream_integers(stream_of(loader), splitters, spare),
         check=check,
         splitters=splitters,
         continuous=continuous and not (is_torch_loader(loader) and loader.num_workers and not keeps_workers(loader)),
@@ -202,8 +202,8 @@ def _bind_splitters(splitters: list[Splitter], loader: Any, context: Context, co
         feeds_loader=isinstance(stream, ShardedStream) and (not own_iteration or overrides_get_iterator(loader)),
         continues=continues,
     )
+    Splitter.bind_all(splitters, spec)
     for splitter in splitters:
-        splitter.bind(spec)
         if hugging_face.is_stream(splitter.source) and context.ranks.size > 1:
             hugging_face.agree_on_order(splitter.source, context)
             splitter.split_again()

@@ -5,6 +5,7 @@ from typing import Any
 from lightning_data.loaders.epoch_calls import EpochListeners
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.workers.config import LoaderPass
+from lightning_data.workers.mix_passes import MixPlan
 
 
 class Passes:
@@ -27,7 +28,7 @@ class Passes:
 
     def extra_pass(self) -> LoaderPass:
         settings = self.latest.settings._replace(epoch_calls=self.listeners.calls(), keeps_states=False, start=None)
-        return LoaderPass(settings, self.listeners.parts)
+        return LoaderPass(settings._replace(mixes=[MixPlan()] * len(settings.mixes)), self.listeners.parts)
 
     def model_extra_passes_on(self, loader_pass: LoaderPass) -> None:
         self.latest = loader_pass

@@ -22,6 +22,25 @@ class Bookmark(NamedTuple):
     batches: int
     state: StreamState
     digests: tuple[int, ...] = ()
+    further: int = 0  # batches after those that are checked too, so that each source of a mix has turns in them
+    further_digest: int = 0  # of all those
+    complete: bool = True  # each source has had enough
+
+    @property
+    def checked_batches(self) -> int:
+        return len(self.digests) + self.further
+
+
+Turns = tuple[tuple[int, ...], ...]  # by worker, the turns that each mix has had in a pass; empty at its start
+
+
+class EarlierWeights(NamedTuple):
+    """Records the weights that a stream's mixes had until a resume changed them."""
+
+    shares: tuple[tuple[int, ...], ...]  # for each mix
+    turns: Turns | None  # at which they ended
+    batches: int  # at which they ended
+    passes_ago: int = 0
 
 
 class PassEnd(NamedTuple):
@@ -39,6 +58,7 @@ class StreamPosition(NamedTuple):
     bookmark: Bookmark | None = None
     skipped: tuple[int, int] = (0, 0)  # items and batches of the pass that were consumed on other ranks or workers
     first_item: int | None = None  # a digest of the stream's first item, before it is split
+    turns: Turns | None = ()  # None if the batches cannot be traced to the mixes
 
 
 class Position(NamedTuple):
@@ -54,6 +74,7 @@ class Position(NamedTuple):
     previous: PassEnd | None = None
     stream: StreamPosition = StreamPosition()
     restored_by_user: bool = False  # the user's own code has restored this position from a checkpoint
+    weights: tuple[EarlierWeights, ...] = ()  # oldest first
 
     def after_pass(self, asked: int | None = None, end: PassEnd | None = None) -> "Position":
         """Returns the start of the next pass. ``asked`` is given if that pass depends on how far this one was read."""
@@ -61,11 +82,11 @@ class Position(NamedTuple):
         if asked is not None:
             past = past[:-1] if past and past[-1].first == self.epoch else _joined(past)
             past = (*past, PastEpochs(self.epoch, 1, self.cycle + 1, asked))
-        return Position(self.epoch, self.cycle + 1, seeds=self.seeds, past=past, previous=end)
+        return Position(self.epoch, self.cycle + 1, seeds=self.seeds, past=past, previous=end, weights=self.weights)
 
     def in_epoch(self, epoch: int) -> "Position":
         """Returns the start of an epoch, given the start of a pass."""
-        return Position(epoch, past=self.past, previous=self.previous)
+        return Position(epoch, past=self.past, previous=self.previous, weights=self.weights)
 
 
 def _joined(past: tuple[PastEpochs, ...]) -> tuple[PastEpochs, ...]:

@@ -232,6 +232,10 @@ class PreparedLoader(ABC):
         """Returns, by path, the generators of a stream that run on from pass to pass."""
         return {}
 
+    def mix_shares(self) -> list[tuple[int, ...]]:
+        """Returns the shares of each `mix` in a stream."""
+        return []
+
     @property
     def keeps_own_state(self) -> bool:
         """Whether the loader has a ``state_dict``, other than one like torchdata's whose position we can seek."""

@@ -84,6 +84,7 @@ class LoaderSeeds:
     held: Sequence[Any] = ()  # the generators that its sampler holds, or the streams that we split
     states: Sequence[Any] = ()  # of a sampler's generators, when it was first built
     counts: Sequence[int] = ()  # how many of `held` are in each stream
+    spare: Sequence[int] = ()  # the streams that had the weight 0 in a mix when the run began, and are numbered last
     ranks: Ranks = field(default_factory=Ranks)  # the ranks that take rank 0's seed from `generator`
     held_ranks: Ranks = field(default_factory=Ranks)  # the ranks that take rank 0's states of `held`
     shuffle: Any = None  # a sampler whose order we compute

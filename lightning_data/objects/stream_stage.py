@@ -20,6 +20,10 @@ class StreamStage(ABC):
     def _split_with(self, shard: Callable[[Any], Any]) -> Any:
         """Returns a stream of each rank's and worker's part, such as the same stage over its sharded sources."""
 
+    def _dealt_stream(self) -> Any:
+        """Returns the stream that every rank and worker reads whole to keep a part, as under `shard`, or None."""
+        return None
+
     # For the report, in a stage that draws from several sources.
 
     def _source_sizes(self) -> dict[Any, int | None] | None:
@@ -44,7 +48,7 @@ class StreamStage(ABC):
         return state
 
     def _forget_loaded_counts(self) -> None:  # noqa: B027
-        """Makes the next iteration count from the start, although a state was loaded."""
+        """Makes the next iteration begin a new pass, although a state was loaded."""
 
 
 def source_streams(stream: object) -> Sequence[Any]:

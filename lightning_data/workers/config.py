@@ -9,6 +9,7 @@ from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.report.stats import LoaderStats
 from lightning_data.workers.bad_samples.log import BadSampleLog
 from lightning_data.workers.bad_samples.replacing import Refill, Repair
+from lightning_data.workers.mix_passes import MixCounts, MixPlan
 from lightning_data.workers.processes.stopped_pools import StoppedPools
 from lightning_data.workers.transport.cuda import CudaFeed
 
@@ -72,6 +73,7 @@ class PassSettings(NamedTuple):
     generator_keys: Mapping[str, int] = {}  # by path, for the generators that are seeded for each batch
     keeps_states: bool = False  # a stream's state comes with its batches
     start: StreamState | None = None
+    mixes: Sequence[MixPlan] = ()  # for each mix in a stream
     spares: Sequence[Any] = ()  # the first entries of the order, to take the place of bad samples
 
 
@@ -90,6 +92,7 @@ class Delivery(NamedTuple):
     samples: int | None = None
     state: StreamState | None = None
     sources: Sequence[int] = ()  # for each item, the stream of a mix that it came from
+    mixes: Sequence[MixCounts | None] = ()  # for each worker, once it has answered; empty if that is not known
 
 
 @dataclass(eq=False)

@@ -18,7 +18,8 @@ from lightning_data.workers.bad_samples.replacing import may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
 from lightning_data.workers.errors import name_samples
 from lightning_data.workers.gather import is_torch_subset
-from lightning_data.workers.stream_states import DrawnSources, StateKeeper
+from lightning_data.workers.mix_passes import MixCounts, MixPasses
+from lightning_data.workers.stream_states import DrawnSources, StateKeeper, forget_loads
 from lightning_data.workers.threads import Threads
 
 
@@ -178,6 +179,7 @@ class StreamAnswer(NamedTuple):
     batch: Any = None
     saved: bytes | None = None  # the stream's state after it
     sources: Sequence[int] = ()  # see `Delivery`
+    mixes: MixCounts = ()
 
 
 @dataclass(eq=False)
@@ -188,6 +190,7 @@ class StreamFetcher(Fetcher):
     drop_last: bool = False
     persistent: bool = False
     _salt: int | None = None
+    _was_loaded: bool = False  # the pass before began at a state
     _pass: Iterator[StreamAnswer] | None = None
 
     def fetch(self, request: FetchRequest) -> StreamAnswer:
@@ -197,6 +200,9 @@ class StreamFetcher(Fetcher):
         return next(self._pass, StreamAnswer(ENDED))
 
     def _begin_reading(self, settings: PassSettings) -> None:
+        if self._was_loaded:
+            forget_loads(self.dataset)
+        self._was_loaded = settings.start is not None
         if self.worker is not None and self.persistent:
             # What `worker_init_fn` seeded goes on counting, but a pass no longer depends on those before it.
             self._salt = fingerprint(RngState.take()) if self._salt is None else self._salt
@@ -210,6 +216,8 @@ class StreamFetcher(Fetcher):
             start = settings.start.workers[self.worker or 0]
             if (self.worker or 0) < settings.start.turn:
                 yield StreamAnswer(PASSED)
+        mixes = MixPasses(self.dataset, settings.mixes, self.worker or 0)
+        mixes.attach()
         if keeper is not None and start.saved is not None and keeper.load(start.saved):
             return
         drawn = DrawnSources(self.dataset)
@@ -221,7 +229,9 @@ class StreamFetcher(Fetcher):
                 except Exception:  # torch never asks a dataset for its state, so one that fails to give it has none
                     keeper = None
             if number >= start.behind:
-                yield StreamAnswer(samples, batch, saved, sources)
+                yield StreamAnswer(samples, batch, saved, sources, mixes.counts())
+                mixes.attach()
+        yield StreamAnswer(ENDED, mixes=tuple(each._replace(running=False) for each in mixes.counts()))
 
     def _batches(self) -> Iterator[tuple[int, Any]]:
         done, items = 0, None

@@ -46,6 +46,20 @@ def with_counts_reset(stream: object, state: Any) -> Any:
     return state
 
 
+def forget_loads(stream: object) -> None:
+    """Makes the stages in a stream begin a new pass with its next iteration, although they were given a state."""
+    for stage in stages_in(stream):
+        stage._forget_loaded_counts()
+        if (dealt := stage._dealt_stream()) is not None:
+            forget_loads(dealt)
+
+
+def held_generators(stream: object) -> dict[str, Any]:
+    """Returns the random generators in a stream by path, also those behind `shard`'s wrapper."""
+    dealt = generators_in([stage._dealt_stream() for stage in stages_in(stream)])
+    return generators_in(stream) | {f"dealt{path}": each for path, each in dealt.items()}
+
+
 class DrawnSources:
     """Collects the source of each item that a stage in the dataset draws, for as long as this object lives."""
 
@@ -62,7 +76,7 @@ class StateKeeper:
     """Saves and loads a stream's state. It must be called where the stream runs, under its random state."""
 
     def __init__(self, holder: Stateful, dataset: object = None) -> None:
-        self._holder, self._generators = holder, generators_in(dataset)
+        self._holder, self._generators = holder, held_generators(dataset)
         self._wait = 0
 
     def after_batch(self, ended: bool = False) -> bytes | None:

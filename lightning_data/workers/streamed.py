@@ -10,6 +10,7 @@ from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, St
 from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, StreamFetcher
 from lightning_data.workers.lifetime import Lifetime
 from lightning_data.workers.loader_iter import RankLoaderIter
+from lightning_data.workers.mix_passes import MixCounts
 from lightning_data.workers.pool_server import PoolServer
 from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError
 from lightning_data.workers.server import (
@@ -62,6 +63,7 @@ class ReadStream(ServerWrapper):
     def _read_from_start(self, requests: Iterator[FetchRequest]) -> None:
         readers, start = self._workers or 1, self._loader_pass.settings.start
         self._states = list(start.workers) if start else [WorkerState()] * readers
+        self._mixes: list[MixCounts | None] = [None] * readers
         self._reading = set(range(readers))
         self._behind = self._delivered  # batches that must be read again
         self.inner.begin(self._loader_pass, requests)
@@ -93,8 +95,10 @@ class ReadStream(ServerWrapper):
 
     def _read(self) -> tuple[FetchRequest, Delivery]:
         while self._reading:
-            request, (samples, batch, saved, sources) = self.inner.take()
+            request, (samples, batch, saved, sources, mixes) = self.inner.take()
             worker = request.number % len(self._states)
+            if samples != PASSED and worker in self._reading:
+                self._mixes[worker] = mixes
             if samples == ENDED:
                 self._reading.discard(worker)
             elif samples != PASSED:
@@ -102,7 +106,7 @@ class ReadStream(ServerWrapper):
                 self._states[worker] = WorkerState(saved) if saved else WorkerState(state.saved, state.behind + 1)
                 if not isinstance(batch, Dropped):
                     after = StreamState(tuple(self._states), (worker + 1) % len(self._states))
-                    return request, Delivery(batch, samples, after, sources)
+                    return request, Delivery(batch, samples, after, sources, tuple(self._mixes))
                 if not self._behind:
                     self._loader_pass.results.dropped += samples
         raise StopIteration

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
+from lightning_data.loaders.streams import reweighting
 from lightning_data.loaders.streams.sharding import sharded_in, stream_of
 from lightning_data.loaders.streams.split_check import SplitCheck
 from lightning_data.loaders.streams.splitter import Splitter
@@ -27,6 +28,7 @@ from lightning_data.objects.stream_stage import source_streams
 from lightning_data.objects.walk import attributes
 from lightning_data.order.keys import derive_seed
 from lightning_data.workers.config import LoaderPass, PassResults, PassSettings, StreamState
+from lightning_data.workers.mix_passes import MixPlan, mixes_in
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,6 +73,23 @@ class StreamDescription(PreparedLoader):
     def parts(self) -> list[Any]:
         return datasets_in(self.stream, *(splitter.source for splitter in self.splitters))
 
+    def numbered_splitters(self) -> list[Splitter]:
+        """Returns the splitters in the order that their seeds follow, which other weights for a mix do not change."""
+        spare = set(self.seeds.spare)
+        return [each for _, each in sorted(enumerate(self.splitters), key=lambda pair: pair[0] in spare)]
+
+    def mix_shares(self) -> list[tuple[int, ...]]:
+        return [mix.shares for mix, _ in mixes_in(self.stream)]
+
+    def mix_plans(self, position: Position, checked: bool = False) -> list[MixPlan]:
+        lasts = self.keeps_stream_states and self.outlives_passes
+        return reweighting.plans(position.weights, len(self.mix_shares()), checked, lasts)
+
+    @property
+    def follows_mixes(self) -> bool:
+        """Whether we are there when each pass over the stream begins, and see how far its mixes come."""
+        return not self.workers if self.copy is None else not self.copy.config.reuses_one_iterator
+
     def held_iterators(self) -> dict[int, Any]:
         """Returns the running iterators that the stream holds, by id. One made on first use shows only here."""
         if self.context.stage != "train" or self.continuous or self.members or self.workers or has_state(self.loader):
@@ -114,15 +133,16 @@ class StreamDescription(PreparedLoader):
             self.copy.passes.model_extra_passes_on(loader_pass)
         return position
 
-    def begin_pass(self, position: Position, start: StreamState | None = None) -> LoaderPass:
+    def begin_pass(self, position: Position, start: StreamState | None = None, checked: bool = False) -> LoaderPass:
         """Gives the splitters the seeds of a pass, and returns what its workers need.
 
         The seed never depends on the rank: a stream that shuffles and then takes every n-th item needs the same draws.
         """
         epoch, cycle, seeds = position.epoch, position.cycle, position.seeds
         held = list(zip(seeds.held, seeds.for_streams(epoch, cycle, self.context.stage), strict=False))
-        for number, splitter in enumerate(self.splitters):
-            count = self.seeds.counts[number] if number < len(self.seeds.counts) else 0
+        numbers = {splitter: number for number, splitter in enumerate(self.numbered_splitters())}
+        for at, splitter in enumerate(self.splitters):
+            number, count = numbers[splitter], self.seeds.counts[at] if at < len(self.seeds.counts) else 0
             own, held = held[:count], held[count:]
             seed, skip = derive_seed(self.seeds.shared, number, epoch, cycle), position.stream.skipped[0]
             splitter.begin_pass(seed, [each for each, _ in own], [each for _, each in own], skip)
@@ -134,12 +154,14 @@ class StreamDescription(PreparedLoader):
             epoch_call_count=self.listeners.call_count,
             keeps_states=self.keeps_stream_states,
             start=start,
+            mixes=self.mix_plans(position, checked),
         )
         return LoaderPass(settings, self.listeners.parts, results=PassResults(None if self.copy is None else deque()))
 
     def stream_generators(self) -> dict[str, Any]:
         """Returns the stream's random generators, whose states carry over from pass to pass."""
-        return {} if self.members else generators_in([self.stream, *(each.source for each in self.splitters)])
+        sources = [each.source for each in self.numbered_splitters()]
+        return {} if self.members else generators_in([self.stream, *sources])
 
 
 def _is_running(value: object) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_data.loaders.streams.shared_rows import SharedRow
 from lightning_data.objects.fingerprint import fingerprint, leaves
 
 ITEMS = 8  # consecutive items in a window
@@ -18,10 +19,17 @@ ItemDigests = list[list[int]]  # for each item, a digest of each field
 class ItemNotes:
     """Holds a window of the first items of each of two workers, and a ring of windows of worker 0's later items."""
 
-    def __init__(self) -> None:
-        with torch.inference_mode(False):  # the tensor is also written to outside that mode
-            self._windows = torch.zeros(2 + _WINDOWS, 1 + ITEMS, _FIELDS, dtype=torch.int64, device="cpu")
-            self._windows.share_memory_()
+    SHAPE = 2 + _WINDOWS, 1 + ITEMS, _FIELDS
+
+    def __init__(self, row: SharedRow) -> None:
+        self._row = row
+
+    @property
+    def _windows(self) -> torch.Tensor:
+        return self._row.tensor
+
+    def forget_first(self) -> None:
+        self._windows[:2, 0, _COUNT] = 0
 
     def forget_later(self) -> None:
         self._windows[2:] = 0

@@ -7,12 +7,13 @@ from torch.utils.data import DataLoader
 from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.integers import stream_contents
 from lightning_data.loaders.position import PassEnd, Position
-from lightning_data.loaders.streams import seeking
+from lightning_data.loaders.streams import reweighting, seeking
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.mix_passes import mixes_in
 from lightning_data.workers.stream_states import SavedState
 
 _COUNTED = 32  # batches that are read only to count what is left of a stream
@@ -39,6 +40,8 @@ class StreamIterator(BatchIterator):
         return batch
 
     def _first(self) -> Batch | None:
+        if self._start.weights:
+            self._start = self._start._replace(weights=self._agreed_weights())
         loader, position = self._loader, self._start
         if loader.context.stage == "train":
             if not has_begun(position):
@@ -54,6 +57,14 @@ class StreamIterator(BatchIterator):
             self._reader.position = self._reader.position._replace(past=())
             return batch and batch._replace(position=self._reader.position)
         return batch
+
+    def _agreed_weights(self) -> reweighting.Weights:
+        loader, weights = self._loader, self._start.weights
+        weights = reweighting.agreed(weights, [dealt for _, dealt in mixes_in(loader.stream)], self._ranks)
+        untraced = any(each.turns is None for each in weights) or (self._start.past and not loader.follows_mixes)
+        if untraced:
+            raise reweighting.refusal(loader.context, f"`{type(loader.original).__name__}` reads it in its own way")
+        return weights
 
     def drop_rest(self, read_on: bool) -> None:
         loader, reader, stats = self._loader, self._reader, self._loader.context.stats
@@ -82,7 +93,8 @@ class StreamIterator(BatchIterator):
             else:
                 goes_on = self._loader.continuous or (self._may_go_on and self._loader.held_iterators())
                 asked = reader.position.batches + (1 if reader.finished else 0)
-                self._next_start = start.after_pass(asked if goes_on else None, self._end(reader))
+                following = start.after_pass(asked if goes_on else None, self._end(reader))
+                self._next_start = reweighting.one_pass_later(following)
                 stats = self._loader.context.stats
                 stats.dropped += reader.dropped
                 if reader.finished and stats.sources:  # one source has ended, and the others have unread items

@@ -1,5 +1,6 @@
 """Opens a loader over a stream or any other iterable, and fits a saved position to this run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,15 +8,22 @@ from lightning_data.loaders.batch import BatchIterator, ReadOptions
 from lightning_data.loaders.choosing_seeds import fixed_seeds
 from lightning_data.loaders.fixed_seeds import FixedSeeds
 from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.position import Bookmark, PassEnd, Position, StreamPosition
 from lightning_data.loaders.prepared import PreparedLoader, SavedShape, Shape, step_size, whole_numbers
 from lightning_data.loaders.seeds import LoaderSeeds
-from lightning_data.loaders.streams import seeking
+from lightning_data.loaders.streams import reweighting, seeking
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.iterator import StreamIterator
-from lightning_data.objects.parts import generators_in, length_of
+from lightning_data.loaders.streams.splitter import Splitter
+from lightning_data.objects.parts import datasets_in, generators_in, length_of
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
+
+
+def stream_integers(stream: Any, splitters: Sequence[Splitter], spare: Sequence[int]) -> int:
+    """Returns the digest of a stream's integers, which leaves out its ``spare`` sources. See `LoaderSeeds`."""
+    return integers_in(datasets_in(stream, *(each.source for at, each in enumerate(splitters) if at not in spare)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,6 +81,8 @@ class StreamLoader(StreamDescription):
     def with_seeds(self, seeds: LoaderSeeds) -> PreparedLoader:
         if self.copy is not None:
             self.copy.passes.read_seeds(seeds)
+        if seeds.spare != self.seeds.spare:
+            return replace(self, seeds=seeds, integers=stream_integers(self.stream, self.splitters, seeds.spare))
         return replace(self, seeds=seeds)
 
     def adapted(self, position: Position, saved: SavedShape) -> Position:
@@ -95,12 +105,14 @@ class StreamLoader(StreamDescription):
                 " checkpoint was saved, or move the stream on yourself.",
                 everywhere=saved.shape == self.shape(),
             )
-        stream = stream._replace(first_item=position.stream.first_item if dealt else None)
+        stream = stream._replace(first_item=position.stream.first_item if dealt else None, turns=position.stream.turns)
         return position._replace(head=None, previous=previous, stream=stream, past=past)
 
     def rescaled(self, position: Position, saved: SavedShape) -> Position | None:
         if saved.items is None or self.items_consumed(position) is None:
             return None
+        if any(not each.passes_ago and each.turns and each.batches == position.batches for each in position.weights):
+            raise reweighting.refusal(self.context, "the ranks, workers or batch size have changed too")
         batches = saved.items // step_size(self.shape())
         return position._replace(batches=batches, stream=position.stream._replace(skipped=(saved.items, batches)))
 

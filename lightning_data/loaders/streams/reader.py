@@ -6,15 +6,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning_data.loaders.batch import Batch
-from lightning_data.loaders.position import Bookmark, Position
+from lightning_data.loaders.position import Bookmark, Position, Turns
 from lightning_data.loaders.reading import LoaderReader
 from lightning_data.loaders.streams.description import StreamDescription
+from lightning_data.loaders.streams.mix_bookmarks import MixBookmarks
 from lightning_data.objects.containers import likely_rows
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.parts import is_torch_loader, length_of
 from lightning_data.order.rows import Rows, in_turns
 from lightning_data.randomness.global_rng import IsolatedRng
 from lightning_data.workers.config import Delivery, StreamState, WorkerState
+from lightning_data.workers.mix_passes import MixPasses
 from lightning_data.workers.stream_states import DrawnSources, StateKeeper
 
 
@@ -29,10 +31,12 @@ class StreamReader:
     A batch's bookmark lies one batch of each worker behind it, so that a resume can check each against a digest.
     """
 
-    def __init__(self, loader: StreamDescription, position: Position, bookmark: Bookmark | None = None) -> None:
+    def __init__(
+        self, loader: StreamDescription, position: Position, bookmark: Bookmark | None = None, checked: bool = False
+    ) -> None:
         self._loader, self._trains = loader, loader.context.stage == "train"
         batches = position.stream.skipped[1] if bookmark is None else bookmark.batches
-        stream = position.stream._replace(bookmark=None)
+        stream = position.stream._replace(bookmark=None, turns=position.stream.turns if bookmark else ())
         self.position = position._replace(batches=batches, entries=None, stream=stream, restored_by_user=False)
         self.finished, self.asked, self.samples = False, 0, 0
         self.digest: int | None = None  # the digest of the latest batch, if the stream has a state
@@ -44,14 +48,18 @@ class StreamReader:
         self._length = loader.length()
         self._states: deque[Bookmark] = deque([bookmark] if bookmark else [], maxlen=max(loader.workers, 1) + 1)
         self._digests: deque[int] = deque(maxlen=max(loader.workers, 1))
-        self._start(bookmark)
+        self._mix_bookmarks = MixBookmarks(max(loader.workers, 1), bookmark)
+        self._start(bookmark, checked)
 
-    def _start(self, bookmark: Bookmark | None) -> None:
+    def _start(self, bookmark: Bookmark | None, checked: bool) -> None:
         loader = self._loader
         own_state = loader.keeps_own_state and self._trains
-        loader_pass = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None)
+        loader_pass = loader.begin_pass(self.position, bookmark.state if bookmark and not own_state else None, checked)
         self._reader = LoaderReader(loader, loader_pass)
         self._drawn = DrawnSources(loader.stream if loader.copy is None else None)  # a copy's fetcher counts them
+        self._mix_count = len(loader_pass.settings.mixes)
+        self._mixes = MixPasses(loader.stream, loader_pass.settings.mixes if loader.copy is None else ())
+        self._mixes.attach()
         self._scope: AbstractContextManager[None] = nullcontext()
         if not isinstance(loader.outer, Sequence):
             self._scope = IsolatedRng(loader_pass.settings.seed)
@@ -84,6 +92,7 @@ class StreamReader:
         if self.finished or self.at_length():
             return None
         self.asked += 1
+        self._mixes.attach()
         with self._scope:
             try:
                 delivery = self._delivery(self._reader.read())
@@ -97,11 +106,21 @@ class StreamReader:
             position = self._with_head(position, data)
         if delivery.state is not None and any(worker.saved for worker in delivery.state.workers):
             position = position._replace(stream=position.stream._replace(bookmark=self._bookmark(done, delivery)))
+        if self._mix_count:
+            position = position._replace(stream=position.stream._replace(turns=self._turns(delivery)))
         self.position = position._replace(batches=done)
         if done <= 2 and self.compares_workers:
             self._loader.check.workers(done - 1, data)
         rows = None if self._trains else self._rows(samples, delivery)
         return Batch(data, samples, self.position, self.at_length(), sources=delivery.sources, rows=rows)
+
+    def _turns(self, delivery: Delivery) -> Turns | None:
+        """Returns the turns of each worker's mixes. For a worker that has told nothing, those that were known stand."""
+        if not delivery.mixes or any(len(each) != self._mix_count for each in delivery.mixes if each):
+            return None
+        known = self.position.stream.turns or ((0,) * self._mix_count,) * len(delivery.mixes)
+        pairs = zip(delivery.mixes, known, strict=True)
+        return tuple(tuple(count.turns for count in counts) if counts else before for counts, before in pairs)
 
     def _rows(self, samples: int, delivery: Delivery) -> Rows:
         context, loader = self._loader.context, self._loader.loader
@@ -114,6 +133,10 @@ class StreamReader:
         made = results.deliveries.popleft() if results.deliveries else Delivery(data, sources=self._drawn.take())
         if not (self._reader.direct or made.batch is data or not results.deliveries):
             results.stop_keeping_deliveries()  # nobody takes them, so they would pile up
+            made = made._replace(mixes=())
+        if self._mix_count:
+            own = [self._mixes.counts()] if loader.copy is None else made.mixes
+            made = made._replace(mixes=own if loader.follows_mixes else ())
         if self._keeper is None or loader.outer is not loader.loader:
             return made._replace(batch=data)
         saved = self._keeper.after_batch()
@@ -133,8 +156,12 @@ class StreamReader:
         self._states.append(Bookmark(done, delivery.state))
         self._digests.append(self.digest)
         if len(self._states) != self._states.maxlen:
-            return self._states[0] if self._states[0].digests else None
-        return self._states[0]._replace(digests=tuple(self._digests))
+            newest = self._states[0] if self._states[0].digests else None
+        else:
+            newest = self._states[0]._replace(digests=tuple(self._digests))
+        if self._mix_count and delivery.mixes:
+            return self._mix_bookmarks.after_batch(newest, self.digest, delivery.mixes)
+        return newest
 
     @property
     def dropped(self) -> int:

@@ -7,14 +7,17 @@ from itertools import count
 from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, PassEnd, Position
 from lightning_data.loaders.reading import ended_early, progress_bar
+from lightning_data.loaders.streams import reweighting
 from lightning_data.loaders.streams.description import StreamDescription
+from lightning_data.loaders.streams.mix_bookmarks import extended
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
 from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.stream_stage import StreamStage
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
-from lightning_data.workers.stream_states import SavedState, with_counts_reset, without_counts
+from lightning_data.workers.mix_passes import MixPasses
+from lightning_data.workers.stream_states import SavedState, forget_loads, with_counts_reset, without_counts
 
 Reached = tuple[StreamReader, Batch | None]  # a reader, and the batch that it has just read
 
@@ -38,15 +41,22 @@ def reach(loader: StreamDescription, target: Position, ranks: Ranks) -> Reached:
 def _nearest(loader: StreamDescription, target: Position) -> Reached:
     """Starts the loader as near to the position as it can be shown to be right."""
     bookmark, previous = target.stream.bookmark, target.previous
-    initial, undo_load = None, None
+    initial, undo_load, mixed = None, None, _has_mix_states(loader)
     if bookmark is not None:
         initial = _state_now(loader) if bookmark.digests else None
+        if not _checks_every_source(loader, target, bookmark):
+            if (reached := _read_past_bookmark(loader, target, bookmark)) is not None:
+                return reached
+            _reset(loader, initial)
+        if mixed and not loader.workers:  # a worker does that itself
+            undo_load = partial(forget_loads, loader.stream)
         if _reuses_loaded_state(loader, target, bookmark):
             undo_load = partial(_undo_load, loader, initial)
         if (reached := _from_bookmark(loader, target, bookmark)) is not None:
             reached[0].after_pass = undo_load
             return reached
         _reset(loader, initial)
+        _replay_in_workers(loader, target)
     reader, batch = _from_start(loader, target)
     if bookmark and previous and _has_state(previous) and not (batch and _begins_alike(batch.position, target)):
         reader.close()
@@ -78,6 +88,42 @@ def _nearest(loader: StreamDescription, target: Position) -> Reached:
     return reader, batch
 
 
+def _has_mix_states(loader: StreamDescription) -> bool:
+    return loader.keeps_stream_states and bool(loader.mix_shares())
+
+
+def _is_mix(loader: StreamDescription) -> bool:
+    """Returns whether its states are all those of a mix's sources, which the mix tries out itself as it loads them."""
+    stream = loader.stream
+    return isinstance(stream, StreamStage) and stream._dealt_stream() is None and _has_mix_states(loader)
+
+
+def _checks_every_source(loader: StreamDescription, target: Position, bookmark: Bookmark) -> bool:
+    """Returns whether each source of a mix that is yet to be read has turns in the batches that check a bookmark."""
+    return bookmark.complete and bookmark.batches >= reweighting.latest_return(target.weights, loader.mix_shares())
+
+
+def _read_past_bookmark(loader: StreamDescription, target: Position, bookmark: Bookmark) -> Reached | None:
+    """Reads from the start. Returns None if that does not give the first batch and those after the bookmark."""
+    _replay_in_workers(loader, target)
+    reader, batch = _from_start(loader, target)
+    if batch is not None and _begins_alike(batch.position, target):
+        with progress_bar(loader.context, bookmark.batches) as bar:
+            while reader.position.batches < bookmark.batches and reader.read():
+                bar.update()
+        batch, alike = _read_checked(loader, reader, bookmark)
+        if alike:
+            return reader, batch
+    reader.close()
+    return None
+
+
+def _replay_in_workers(loader: StreamDescription, target: Position) -> None:
+    """Leaves a mix in new workers as the last pass left it. Its first batch need not show where all sources are."""
+    if loader.workers and _has_mix_states(loader) and target.previous and _has_state(target.previous):
+        _replay_pass_end(loader, target, target.previous, None)
+
+
 def _begins_alike(now: Position, then: Position) -> bool:
     if then.head is None:  # it was saved with other ranks, workers or batches
         return then.stream.first_item in (None, now.stream.first_item)
@@ -89,18 +135,27 @@ def _from_bookmark(
 ) -> Reached | None:
     """Starts at a state. Returns None if it fails or, if ``checked``, does not give the batches that followed it."""
     generators.restore_all(loader.stream_generators(), target.stream.generators)
-    reader = StreamReader(loader, target, bookmark)
+    reader = StreamReader(loader, target, bookmark, checked and bool(bookmark.digests))
     try:
-        batches = [reader.read() for _ in bookmark.digests or [None]]
-    except Exception:
+        batch, alike = _read_checked(loader, reader, bookmark)
+        if alike or not checked:
+            return reader, batch
+    except Exception:  # a state that fails gives no batch; an error of the stream's own comes again without it
         if loader.keeps_own_state and not bookmark.digests:
             raise
-        batches = []  # a state that fails gives no batch; an error of the stream's own comes again without it
-    digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
-    if batches and (not checked or bookmark.digests in ((), digests)):
-        return reader, batches[-1]
     reader.close()
     return None
+
+
+def _read_checked(loader: StreamDescription, reader: StreamReader, bookmark: Bookmark) -> tuple[Batch | None, bool]:
+    """Reads the batches that followed a bookmark, or else one. Returns the last, and whether all are as they were."""
+    batches = [reader.read() for _ in bookmark.digests or [None]]
+    digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
+    batch, found = batches[-1], bookmark._replace(further=0, further_digest=0)
+    while batch is not None and found.further < bookmark.further:
+        if (batch := reader.read()) is not None:
+            found = extended(found, fingerprint(batch.data, sampled=True))
+    return batch, bookmark.digests in ((), digests) and found == bookmark
 
 
 def _from_start(loader: StreamDescription, target: Position) -> Reached:
@@ -118,7 +173,10 @@ def catch_up(loader: StreamDescription, position: Position) -> None:
     """Leaves the stream as the passes before ``position`` left it."""
     previous = position.previous
     if previous is not None and _has_state(previous):
-        if position.stream.bookmark is None:  # a bookmark would hold the whole state
+        # A bookmark would hold the whole state. If a mix's fails, its first batch need not show where all sources are.
+        if position.stream.bookmark is None or (_has_mix_states(loader) and not loader.workers):
+            if previous.bookmark is not None and loader.keeps_stream_states:
+                position = position._replace(seeds=loader.seeds.read())
             _replay_pass_end(loader, position, previous, _state_now(loader))
     elif loader.continuous or position.past:
         _read_past(loader, position)
@@ -137,6 +195,8 @@ def last_bookmark(loader: StreamDescription, reader: StreamReader) -> Bookmark |
     States that the pass has not moved, such as a count of epochs, are marked as ended, so that they are only loaded.
     """
     bookmark, first = reader.position.stream.bookmark, reader.first_state
+    if bookmark is not None and reader.finished and _is_mix(loader):  # only the turn that found the end is replayed
+        return Bookmark(reader.position.batches, reader.state)
     if bookmark is None or first is None or _digests(loader, first) != _digests(loader, reader.state):
         return bookmark
     workers = (WorkerState(worker.saved and _as_ended(loader, worker.saved)) for worker in reader.state.workers)
@@ -156,19 +216,21 @@ def _replay_pass_end(loader: StreamDescription, position: Position, end: PassEnd
     """Plays the end of the last pass again, as some streams go on where it was cut short and others start over."""
     holder = loader.state_holder
     if end.bookmark is not None and loader.keeps_stream_states:
-        start = Position(position.epoch, seeds=loader.seeds.read())
+        start = Position(position.epoch, seeds=position.seeds, weights=reweighting.as_of(position.weights, 1))
         if _reuses_loaded_state(loader, start, end.bookmark):
             return _undo_load(loader, initial)
-        if holder is None or not end.finished:
-            batches = len(end.bookmark.digests) + (loader.workers if end.finished else 0)
+        if holder is None or not (end.finished or _is_mix(loader)):
+            batches = end.bookmark.checked_batches + (loader.workers if end.finished else 0)
             try:
                 _state_digests_after(loader, start, end.bookmark, batches)
             except Exception as error:
                 loader.stop_workers()
                 if holder is None and not end.finished:
                     _warn_not_loaded(loader, error)
-            if holder is None or _digest(loader, _state_now(loader)) == _digest(loader, end.state):
+            if holder is None:
                 return
+            if _digest(loader, _state_now(loader)) == _digest(loader, end.state):
+                return forget_loads(loader.stream)
     _load_between_passes(loader, end.state)
     if end.state is not None and not end.finished and loader.keeps_own_state:
         iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
@@ -176,7 +238,7 @@ def _replay_pass_end(loader: StreamDescription, position: Position, end: PassEnd
 
 def _reuses_loaded_state(loader: StreamDescription, position: Position, bookmark: Bookmark) -> bool:
     """Returns whether the dataset begins every pass at a loaded state, and not only the next one."""
-    if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests):
+    if not (loader.keeps_stream_states and loader.outlives_passes and bookmark.digests) or _is_mix(loader):
         return False
     with suppress(Exception):  # a state that fails is found out when it is checked
         starts = (bookmark, None, None) if loader.workers else (bookmark, None)  # workers' turns shift after a load
@@ -220,6 +282,7 @@ def _state_now(loader: StreamDescription) -> bytes | None:
 def _load_between_passes(loader: StreamDescription, state: bytes | None) -> None:
     if state is None or loader.state_holder is None:
         return
+    MixPasses(loader.stream, loader.mix_plans(Position())).attach()
     try:
         loader.load_state(loader.state_holder, PassEnd(state))
     except Exception as error:
@@ -227,9 +290,10 @@ def _load_between_passes(loader: StreamDescription, state: bytes | None) -> None
             raise
         if _digest(loader, state) != _digest(loader, _state_now(loader)):
             _warn_not_loaded(loader, error)
-    for part in loader.parts():
-        if isinstance(part, StreamStage):
-            part._forget_loaded_counts()  # the next pass has its own counts and seed
+    forget_loads(loader.stream)  # the next pass has its own counts and seed
+    for splitter in loader.splitters:
+        if splitter.notes is not None:
+            splitter.notes.forget_first()  # a mix has opened its sources under no pass's seeds
 
 
 def _warn_not_loaded(loader: StreamDescription, error: Exception) -> None:
@@ -252,6 +316,7 @@ def _digest(loader: StreamDescription, saved: bytes | None) -> int:
 def _read_past(loader: StreamDescription, position: Position) -> None:
     """Reads all earlier passes again, each with its own epoch and seeds."""
     head, total = None, sum(run.epochs * run.asked for run in position.past)
+    passes_ago = sum(run.epochs * run.passes for run in position.past)
     with progress_bar(loader.context, total) as bar:
         for run in position.past:
             for epoch in range(run.first, run.first + run.epochs):
@@ -259,6 +324,8 @@ def _read_past(loader: StreamDescription, position: Position) -> None:
                 start, left = loader.seed_epoch(Position(epoch)), run.asked
                 for cycle in range(run.passes) if run.passes else count():  # format version 1 knows only the total
                     counted = not run.passes or cycle == run.passes - 1
+                    start = start._replace(weights=reweighting.as_of(position.weights, passes_ago))
+                    passes_ago -= 1
                     reader = StreamReader(loader, start._replace(cycle=cycle))
                     while (left or not counted) and reader.read():
                         if counted:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from reprlib import repr as brief
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -28,6 +29,11 @@ def shard(iterable_dataset: Iterable[T]) -> IterableDataset[T]:
     stream: Any = iterable_dataset
     if isinstance(stream, DataLoader):
         raise TypeError("`shard` takes the dataset, not its loader. Write `DataLoader(shard(dataset), ...)`.")
+    if isinstance(stream, str | bytes):
+        raise TypeError(
+            f"`shard` takes a stream of samples, and would deal out the characters of {brief(stream)}. If that is a"
+            " path, pass a dataset that reads the file, or a list of paths."
+        )
     if not isinstance(iterable_dataset, Iterable):
         raise TypeError(
             f"`shard` takes an `IterableDataset` or another iterable, and a `{type(stream).__name__}` has no"
@@ -60,6 +66,9 @@ class ShardedStream(IterableDataset[T], StreamStage):
     def _split_with(self, shard: Callable[[Any], Any]) -> "ShardedStream[T]":
         return self
 
+    def _dealt_stream(self) -> Any:
+        return None if self._splitter.is_native else self._splitter.source
+
     def __getattr__(self, name: str) -> Any:
         if name == "_splitter" or name.startswith("__"):
             raise AttributeError(name)
@@ -88,13 +97,13 @@ class StatefulShardedStream(ShardedStream[T]):
         return isinstance(state, dict) and state.keys() >= {"source", "by_rank"}
 
     def _without_counts(self, state: Any) -> Any:
-        return state["source"]
+        return state["source"] if state.get("part") is None else [state["source"], state["part"]]
 
     def _with_counts_reset(self, state: Any) -> Any:
-        return {**state, "random": None}  # without a random state, the splitter begins a new pass
+        return {**state, "random": None, "part": None}  # without a random state, the splitter begins a new pass
 
     def _forget_loaded_counts(self) -> None:
-        self._splitter.loaded = None
+        self._splitter.forget_load()
 
 
 class SizedStatefulShardedStream(SizedShardedStream[T], StatefulShardedStream[T]):

@@ -11,8 +11,9 @@ from torch.utils.data import get_worker_info
 
 from lightning_data.loaders.streams import hugging_face, webdataset
 from lightning_data.loaders.streams.item_notes import ItemNotes
+from lightning_data.loaders.streams.shared_rows import SharedRow, shared_rows
 from lightning_data.loaders.streams.striding import ShardSpec, Striding, WatchedInfo
-from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, length_of
+from lightning_data.objects.parts import datasets_in, follows_epochs, generators_in, has_state, length_of
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import IsolatedRng, RngState, SeededRng
@@ -26,23 +27,33 @@ class Splitter:
         self.source = source
         self.place: ShardSpec | None = None
         self.split_by_init = False  # a `worker_init_fn` has narrowed the source to its worker
+        self.spare = False  # its source has the weight 0 in a mix
         self.writes = 0  # how often an attribute was set through the wrapper
         self.notes: ItemNotes | None = None
         self.held: Sequence[Any] = ()  # the generators in the source that are seeded alike for all readers
         self._epoch: int | None = None
         self._native: Any = None  # this rank's part, if the source's library splits it
-        self._shared: torch.Tensor | None = None  # in shared memory, so that it reaches persistent workers
+        self._row: SharedRow | None = None  # in shared memory, so that it reaches persistent workers
         self._latest: Striding | None = None  # the latest iteration, whose counts go into the state
+        self._part: Any = None  # what that iteration reads, if the source's own `shard` has made it
         self.loaded: dict[str, Any] | None = None  # the state from which the next iteration goes on
 
-    def bind(self, place: ShardSpec) -> None:
-        if self._shared is None:
-            self.notes = ItemNotes()
-            with torch.inference_mode(False):  # the tensor is also written to outside that mode
-                spare = [0] * len(generators_in(self.source))
-                self._shared = torch.tensor([-1, 0, 0, 0, 1, *spare], device="cpu").share_memory_()
-        if place != self.place:
-            self.place, self._native = place, None
+    @staticmethod
+    def bind_all(splitters: Sequence["Splitter"], place: ShardSpec) -> None:
+        """Tells a loader's splitters their place, and gives shared memory to those that have none."""
+        if new := [each for each in splitters if each._row is None]:
+            width = _HELD_SEEDS + max(len(generators_in(each.source)) for each in new)
+            rows = zip(new, shared_rows(len(new), [width]), shared_rows(len(new), ItemNotes.SHAPE), strict=True)
+            for splitter, row, notes in rows:
+                splitter._row, splitter.notes = row, ItemNotes(notes)
+                row.tensor[_EPOCH], row.tensor[_BY_RANK] = -1, 1
+        for splitter in splitters:
+            if place != splitter.place:
+                splitter.place, splitter._native = place, None
+
+    @property
+    def _shared(self) -> torch.Tensor | None:
+        return None if self._row is None else self._row.tensor
 
     def begin_pass(self, seed: int, held: Sequence[Any], held_seeds: Sequence[int], skip: int = 0) -> None:
         """Publishes a pass's seeds to all readers. The first ``skip`` items go to none of them."""
@@ -133,7 +144,7 @@ class Splitter:
                 self.set_epoch(int(shared[_EPOCH]))
         worker, workers = (info.id, info.num_workers) if info and not self.split_by_init else (0, 1)
         stream, seed = self.stream(), self.pass_seed()
-        loaded, self.loaded = self.loaded, None
+        loaded, self.loaded, self._part = self.loaded, None, None
         if self._native is not None or (shared is None and place.replicas * workers == 1):
             return iter(stream)
         striding = self._latest = Striding(IsolatedRng(seed), place, worker, workers, self.split_by_init)
@@ -145,12 +156,18 @@ class Splitter:
             self._seed_held(seed)
         if _has_shard_method(stream):
             part = stream.shard(num_shards=place.replicas * workers, index=worker * place.replicas + place.rank)
+            if part is not stream and has_state(stream) and has_state(part):
+                self._part = part
+                if loaded and loaded.get("part") is not None:  # checkpoint format 2 has none
+                    part.load_state_dict(loaded["part"])
             striding.place, striding.worker, striding.workers = ShardSpec(), 0, 1
             return striding.items(part, WatchedInfo(info, id=0, num_workers=1, seed=seed))
         noted_worker = info.id if info else 0
         notes = self.notes if noted_worker < 2 else None
         if loaded and notes is not None:  # ranks go on at different items, so they repeat their earlier verdict
             notes.note(noted_worker, 0, 0, 0, None if loaded["by_rank"] else self.place and self.place.rank, False)
+            if loaded["by_rank"]:
+                notes.forget_first()  # another rank may be reading from the start, and has real items to compare
             notes = None
         return striding.items(stream, WatchedInfo(info, seed=seed + worker), notes, noted_worker)
 
@@ -163,18 +180,34 @@ class Splitter:
                 generators.reseed(held, own)
 
     def state_dict(self) -> dict[str, Any]:
+        if self.loaded:
+            return self.loaded
         latest = self._latest or Striding(IsolatedRng(0), ShardSpec())
         random = latest.scope.state and list(latest.scope.state)
         own = {"count": latest.count, "spent": latest.spent, "random": random, "by_rank": self._spec() == self.place}
-        return self.loaded or {"source": self.stream().state_dict(), **own}
+        part = None if self._part is None else self._part.state_dict()
+        return {"source": self._source_state(), "part": part, **own}
+
+    def _source_state(self) -> Any:
+        try:
+            return self.stream().state_dict()
+        except Exception:
+            if self._part is None:
+                raise
+            return None  # only its parts are read, and some streams have no state before that
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.stream().load_state_dict(state["source"])
+        if state["source"] is not None:
+            self.stream().load_state_dict(state["source"])
         self.loaded = state
+
+    def forget_load(self) -> None:
+        """Makes the next iteration begin a new pass, with its own counts, seed and part."""
+        self.loaded = self._part = None
 
     def __getstate__(self) -> dict[str, Any]:
         unbound = self.place is None and is_initialized()  # a spawned worker cannot ask for its rank
-        return {**vars(self), "place": self._spec() if unbound else self.place}
+        return {**vars(self), "place": self._spec() if unbound else self.place, "_part": None}
 
 
 def _has_shard_method(stream: object) -> bool:
