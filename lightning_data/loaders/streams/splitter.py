@@ -207,7 +207,8 @@ class Splitter:
 
     def __getstate__(self) -> dict[str, Any]:
         unbound = self.place is None and is_initialized()  # a spawned worker cannot ask for its rank
-        return {**vars(self), "place": self._spec() if unbound else self.place, "_part": None}
+        # An iteration stays behind. Its random state is a tensor, for which torch would open a descriptor.
+        return {**vars(self), "place": self._spec() if unbound else self.place, "_latest": None, "_part": None}
 
 
 def _has_shard_method(stream: object) -> bool:

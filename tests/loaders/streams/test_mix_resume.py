@@ -46,7 +46,7 @@ class StartsOver(Stream):
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for self.at in range(start, len(self.ids)):
+        for self.at in range(start, len(self.ids)):  # noqa: B020
             yield self.ids[self.at]
 
     def state_dict(self):
@@ -117,9 +117,11 @@ def run(loader, state=None, steps=None, epochs=3, seed=0):
     loader, batches, states = DataConnector().prepare_dataloader(loader), [], []
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(mix|stream|samples)")
+        first = 0
         if state is not None:
-            loader.load_state_dict(torch.load(io.BytesIO(state), weights_only=True))
-        for epoch in range(loader.epoch, epochs):
+            loader.load_state_dict(state := torch.load(io.BytesIO(state), weights_only=True))
+            first = state["epoch"]
+        for epoch in range(first, epochs):
             loader.set_epoch(epoch)
             for batch in loader:
                 torch.save(loader.state_dict(), file := io.BytesIO())
@@ -297,5 +299,5 @@ def test_sources_cost_no_descriptors():
 
 @pytest.mark.parametrize("path", ["data.txt", b"data.txt"])
 def test_a_string_is_not_sharded(path):
-    with pytest.raises(TypeError, match="characters of b?'data.txt'.*a list of paths"):
+    with pytest.raises(TypeError, match=r"characters of b?'data.txt'.*a list of paths"):
         shard(path)
