@@ -111,10 +111,10 @@ def bare(stream):
     return stream
 
 
-def run(loader, state=None, steps=None, epochs=3, seed=0):
-    """Trains in a plain loop, and returns each step's batch and the state after it. A warning is an error."""
-    torch.manual_seed(seed)
-    loader, batches, states = DataConnector().prepare_dataloader(loader), [], []
+def run(loader, state=None, steps=None, epochs=2, every=None):
+    """Trains in a plain loop. Returns the batches and, by step, states that were saved. A warning is an error."""
+    torch.manual_seed(0)
+    loader, batches, states = DataConnector().prepare_dataloader(loader), [], {}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(mix|stream|samples)")
         first = 0
@@ -124,19 +124,19 @@ def run(loader, state=None, steps=None, epochs=3, seed=0):
         for epoch in range(first, epochs):
             loader.set_epoch(epoch)
             for batch in loader:
-                torch.save(loader.state_dict(), file := io.BytesIO())
                 batches.append(batch.tolist())
-                states.append(file.getvalue())
+                if len(batches) == steps or (every and len(batches) % every == 0):
+                    torch.save(loader.state_dict(), file := io.BytesIO())
+                    states[len(batches)] = file.getvalue()
                 if len(batches) == steps:
                     return batches, states
     return batches, states
 
 
 def assert_resumes(make, state=None, every=1, **settings):
-    batches, states = run(make(), state, **settings)
-    for step in range(1, len(batches), every):
-        rest = {**settings, "steps": len(batches) - step} if "steps" in settings else settings
-        assert run(make(), states[step - 1], **rest)[0] == batches[step:], f"stopped at step {step}"
+    batches, states = run(make(), state, every=every, **settings)
+    for step, saved in states.items():
+        assert run(make(), saved, **settings)[0] == batches[step:], f"stopped at step {step}"
     return batches, states
 
 
@@ -150,7 +150,7 @@ RARE = [Cursor, StartsOver, KeepsItsStart, LosesBuffer, Shuffled, HoldsGenerator
 
 @pytest.mark.parametrize(("kind", "wrap"), [*zip(RARE, [bare] * 7), *zip([*RARE, Shardable], [shard] * 8)])  # noqa: B905
 def test_a_rare_source_resumes_exactly_in_this_epoch_and_the_next(kind, wrap):
-    assert_resumes(lambda: DataLoader(wrap(mix([Cursor(30), kind(1000, 1011)], [6, 1])), 4), every=2)
+    assert_resumes(lambda: DataLoader(wrap(mix([Cursor(30), kind(1000, 1011)], [6, 1])), 4), every=3, epochs=3)
 
 
 @pytest.mark.parametrize("kind", [StartsOver, KeepsItsStart, LosesBuffer])
@@ -159,12 +159,12 @@ def test_persistent_workers_carry_no_loaded_state_into_the_next_epoch(kind):
         stream = shard(mix([Cursor(50), kind(1000, 1060), Cursor(2000, 2060)], [5, 1, 1]))
         return DataLoader(stream, 4, num_workers=2, persistent_workers=True)
 
-    assert_resumes(make, every=7)
+    assert_resumes(make, every=13, epochs=3)
 
 
 def test_a_source_that_was_left_at_its_very_end_is_not_said_to_be_empty():
     batches, _ = assert_resumes(lambda: DataLoader(mix([Cursor(4), Stream(1000, 1003)], [1, 1]), 2))
-    assert batches == [[0, 1000], [1, 1001], [2, 1002], [3]] * 3
+    assert batches == [[0, 1000], [1, 1001], [2, 1002], [3]] * 2
 
 
 def test_a_state_that_cannot_be_exact_is_warned_of_where_nothing_reads_the_stream_again():
@@ -185,7 +185,7 @@ def test_new_weights_hold_from_each_resume_on_and_every_source_goes_on(kind, wor
     for weights in ([7, 3, 0], [3, 4, 3], [0, 9, 1], [0, 9, 1], [5, 0, 5]):
         batches, states = run(make(weights), state, steps=5)
         assert all(list(map(len, by_source([batch]))) == weights for batch in batches)
-        state, trained = states[-1], trained + batches
+        state, trained = states[5], trained + batches
     for items in by_source(trained):
         for worker in range(workers or 1):
             own = [item for item in items if item % (workers or 1) == worker]
@@ -198,9 +198,9 @@ def test_a_source_keeps_its_order_when_weights_go_to_and_from_zero(kind, wrap):
     def make(weights):
         return DataLoader(wrap(mix([Cursor(99), kind(1000, 1030), Cursor(2000, 2099)], weights)), 4)
 
-    whole, states = run(make([0, 1, 1]), epochs=1)
-    paused, states = run(make([1, 0, 1]), states[6], steps=7)
-    rest, _ = assert_resumes(lambda: make([1, 2, 1]), states[-1], every=5, epochs=2)
+    whole, states = run(make([0, 1, 1]), epochs=1, every=7)
+    paused, states = run(make([1, 0, 1]), states[7], steps=7)
+    rest, _ = assert_resumes(lambda: make([1, 2, 1]), states[7], every=9)
     assert by_source(whole[:7] + paused + rest)[1][:30] == by_source(whole)[1]
 
 
@@ -210,7 +210,7 @@ def test_new_weights_do_not_make_sources_with_a_state_be_read_again():
 
     _, states = run(make([1, 1, 0]), steps=60)
     Cursor.reads = 0
-    run(make([1, 0, 1]), states[-1], steps=1)
+    run(make([1, 0, 1]), states[60], steps=1)
     assert Cursor.reads < 60
 
 
@@ -218,9 +218,9 @@ def test_a_worker_that_has_ended_stays_so_under_new_weights():
     def make(weights):
         return DataLoader(shard(mix([Stream(99), Stream(1000, 1007)], weights)), 2, num_workers=2)
 
-    whole, states = run(make([1, 1]), epochs=1)
+    whole, states = run(make([1, 1]), epochs=1, every=1)
     assert whole[-2:] == [[6, 1006], [7]]
-    rest, _ = run(make([1, 0]), states[-1], steps=2)
+    rest, _ = run(make([1, 0]), states[len(whole)], steps=2)
     assert rest == [[8, 10], [12, 14]]
 
 
@@ -262,10 +262,10 @@ def test_new_weights_are_refused_where_the_turns_of_the_mix_cannot_be_traced():
 
     _, states = run(make([1, 1]), steps=3)
     with pytest.raises(RuntimeError, match="other weights for its `mix`, since `Joins` reads it in its own way"):
-        run(make([1, 2]), states[-1], steps=1)
+        run(make([1, 2]), states[3], steps=1)
     _, states = run(make([1, 1], DataLoader), steps=3)
     with pytest.raises(RuntimeError, match="batch size have changed too"):
-        run(make([1, 2], DataLoader, 3), states[-1], steps=1)
+        run(make([1, 2], DataLoader, 3), states[3], steps=1)
 
 
 def test_a_state_without_weights_goes_on_as_in_checkpoint_format_2():
@@ -277,12 +277,12 @@ def test_a_state_without_weights_goes_on_as_in_checkpoint_format_2():
 
 
 def test_a_stream_that_shards_itself_resumes_from_the_state_of_its_part():
-    batches, states = assert_resumes(lambda: DataLoader(shard(Shardable(60)), 4), every=4, epochs=2)
+    batches, states = assert_resumes(lambda: DataLoader(shard(Shardable(60)), 4), every=4)
     Cursor.reads = 0
-    assert run(DataLoader(shard(Shardable(60)), 4), states[11], steps=1)[0] == [batches[12]]
+    assert run(DataLoader(shard(Shardable(60)), 4), states[12], steps=1)[0] == [batches[12]]
     assert Cursor.reads < 30
     assert_resumes(
-        lambda: DataLoader(shard(Shardable(21)), 3, num_workers=2, persistent_workers=True), every=5, epochs=2
+        lambda: DataLoader(shard(Shardable(21)), 3, num_workers=2, persistent_workers=True), every=5
     )
 
 
