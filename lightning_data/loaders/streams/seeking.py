@@ -8,6 +8,7 @@ from lightning_data.loaders.batch import Batch
 from lightning_data.loaders.position import Bookmark, PassEnd, Position
 from lightning_data.loaders.reading import ended_early, progress_bar
 from lightning_data.loaders.streams import reweighting
+from lightning_data.loaders.streams.batch_digests import batch_digest
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.mix_bookmarks import extended
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
@@ -150,7 +151,8 @@ def _from_bookmark(
 def _read_checked(loader: StreamDescription, reader: StreamReader, bookmark: Bookmark) -> tuple[Batch | None, bool]:
     """Reads the batches that followed a bookmark, or else one. Returns the last, and whether all are as they were."""
     batches = [reader.read() for _ in bookmark.digests or [None]]
-    digests = tuple(fingerprint(batch.data, sampled=True) for batch in batches if batch is not None)
+    pairs = zip(filter(None, batches), bookmark.digests, strict=False)
+    digests = tuple(batch_digest(loader.context, batch.data, stored, sampled=True) for batch, stored in pairs)
     batch, found = batches[-1], bookmark._replace(further=0, further_digest=0)
     while batch is not None and found.further < bookmark.further:
         if (batch := reader.read()) is not None:
@@ -317,6 +319,7 @@ def _read_past(loader: StreamDescription, position: Position) -> None:
     """Reads all earlier passes again, each with its own epoch and seeds."""
     head, total = None, sum(run.epochs * run.asked for run in position.past)
     passes_ago = sum(run.epochs * run.passes for run in position.past)
+    stored = None if position.previous is None else position.previous.head
     with progress_bar(loader.context, total) as bar:
         for run in position.past:
             for epoch in range(run.first, run.first + run.epochs):
@@ -326,16 +329,16 @@ def _read_past(loader: StreamDescription, position: Position) -> None:
                     counted = not run.passes or cycle == run.passes - 1
                     start = start._replace(weights=reweighting.as_of(position.weights, passes_ago))
                     passes_ago -= 1
-                    reader = StreamReader(loader, start._replace(cycle=cycle))
+                    reader = StreamReader(loader, start._replace(cycle=cycle, head=stored))
                     while (left or not counted) and reader.read():
                         if counted:
                             left -= 1
                         bar.update()
                     reader.close()
-                    head = reader.position.head
+                    head = reader.position.head if reader.position.batches else None
                     if not left or not reader.position.batches:
                         break
-    if position.previous is not None and position.previous.head not in (None, head):
+    if stored not in (None, head):
         loader.context.warn(
             "changed",
             f"On rank {loader.context.ranks.rank}, the epochs of {loader.name} are windows on one iterator, and reading"

@@ -281,9 +281,7 @@ def test_a_stream_that_shards_itself_resumes_from_the_state_of_its_part():
     Cursor.reads = 0
     assert run(DataLoader(shard(Shardable(60)), 4), states[12], steps=1)[0] == [batches[12]]
     assert Cursor.reads < 30
-    assert_resumes(
-        lambda: DataLoader(shard(Shardable(21)), 3, num_workers=2, persistent_workers=True), every=5
-    )
+    assert_resumes(lambda: DataLoader(shard(Shardable(21)), 3, num_workers=2, persistent_workers=True), every=5)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors")
