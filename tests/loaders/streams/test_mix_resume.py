@@ -11,7 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_data import DataConnector, mix, shard
 from tests.kit import Recorder, Shuffled, Stream, save_every, seen, trainer, warned
@@ -153,13 +153,21 @@ def test_a_rare_source_resumes_exactly_in_this_epoch_and_the_next(kind, wrap):
     assert_resumes(lambda: DataLoader(wrap(mix([Cursor(30), kind(1000, 1011)], [6, 1])), 4), every=3, epochs=3)
 
 
-@pytest.mark.parametrize("kind", [StartsOver, KeepsItsStart, LosesBuffer])
-def test_persistent_workers_carry_no_loaded_state_into_the_next_epoch(kind):
-    def make():
-        stream = shard(mix([Cursor(50), kind(1000, 1060), Cursor(2000, 2060)], [5, 1, 1]))
-        return DataLoader(stream, 4, num_workers=2, persistent_workers=True)
+def by_worker(items):
+    return torch.tensor(items) + 100 * get_worker_info().id
 
-    assert_resumes(make, every=13, epochs=3)
+
+@pytest.mark.parametrize(
+    ("wrap", "kinds"),
+    [(bare, [Cursor, StartsOver, KeepsItsStart]), (bare, [LosesBuffer, Cursor]), (shard, [StartsOver, KeepsItsStart])],
+)
+def test_persistent_workers_carry_no_loaded_state_into_the_next_epoch(wrap, kinds):
+    def make():
+        sources = [kind(1000 * at, 1000 * at + 20) for at, kind in enumerate(kinds)]
+        stream = wrap(mix(sources, [4, 1, 1][: len(kinds)]))
+        return DataLoader(stream, 4, num_workers=2, persistent_workers=True, collate_fn=by_worker)
+
+    assert_resumes(make, every=9, epochs=3)
 
 
 def test_a_source_that_was_left_at_its_very_end_is_not_said_to_be_empty():
@@ -219,8 +227,8 @@ def test_a_worker_that_has_ended_stays_so_under_new_weights():
         return DataLoader(shard(mix([Stream(99), Stream(1000, 1007)], weights)), 2, num_workers=2)
 
     whole, states = run(make([1, 1]), epochs=1, every=1)
-    assert whole[-2:] == [[6, 1006], [7]]
-    rest, _ = run(make([1, 0]), states[len(whole)], steps=2)
+    assert whole[6:] == [[6, 1006], [7], [8]]
+    rest, _ = run(make([1, 0]), states[8], steps=2)
     assert rest == [[8, 10], [12, 14]]
 
 
