@@ -82,7 +82,7 @@ class StreamDescription(PreparedLoader):
         return [mix.shares for mix, _ in mixes_in(self.stream)]
 
     def mix_plans(self, position: Position, checked: bool = False) -> list[MixPlan]:
-        lasts = self.keeps_stream_states and self.outlives_passes
+        lasts = (self.keeps_stream_states or self.keeps_own_state) and self.outlives_passes
         return reweighting.plans(position.weights, len(self.mix_shares()), checked, lasts)
 
     @property

@@ -18,7 +18,7 @@ from lightning_data.order.turns import Shares, take_turns
 from lightning_data.randomness import generators
 from lightning_data.randomness.global_rng import RngState
 from lightning_data.workers.mix_passes import MixPass, WeightedStage
-from lightning_data.workers.stream_states import held_generators, with_counts_reset, without_counts
+from lightning_data.workers.stream_states import forget_loads, held_generators, with_counts_reset, without_counts
 
 T = TypeVar("T")
 
@@ -99,15 +99,27 @@ class MixedStream(IterableDataset[T], WeightedStage):
             stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[T]:
-        was_read, loaded, self._loaded = self._counts is not None, self._loaded, None
-        counts, self.current_pass.turns = loaded or (self._no_counts(), self.current_pass.turns)
-        self._counts, drawn = counts, self.drawn and self.drawn()
+        """Uses up a loaded state at once: torchdata drops the first iterator if that state is of a finished epoch."""
+        was_read = self._counts is not None or self._loaded is not None
+        if self._loaded is None:
+            self._forget_loaded_sources()
+        self._counts, self.current_pass.turns = self._loaded or (self._no_counts(), self.current_pass.turns)
+        self._loaded = None
+        return self._items(self._counts, was_read)
+
+    def _forget_loaded_sources(self) -> None:
+        while self._counts is not None and self._counts.unread:
+            forget_loads(self.streams[self._counts.unread.popitem()[0]])
+        self._sources.forget()
+
+    def _items(self, counts: _Counts, was_read: bool) -> Iterator[T]:
+        drawn = self.drawn and self.drawn()
         items = self._reopen(counts) if any(counts.taken) else {}
         for at in self._turns(counts, items):
             counts.unread.pop(at, None)
             if (item := next(items[at], _OVER)) is _OVER:
                 # A source with a state may have been left at its very end.
-                if not counts.taken[at] and not (has_state(self.streams[at]) and (was_read or loaded)):
+                if not counts.taken[at] and not (has_state(self.streams[at]) and was_read):
                     self._warn_of_no_item(at)
                 self.current_pass.running = False
                 return
@@ -228,6 +240,4 @@ class StatefulMixedStream(MixedStream[T]):
     def _forget_loaded_counts(self) -> None:
         if self._loaded is not None:
             self._counts, self._loaded = self._no_counts(), None
-        if self._counts is not None:
-            self._counts.unread.clear()
-        self._sources.forget()
+        self._forget_loaded_sources()

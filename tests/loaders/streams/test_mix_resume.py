@@ -175,6 +175,14 @@ def test_a_source_that_was_left_at_its_very_end_is_not_said_to_be_empty():
     assert batches == [[0, 1000], [1, 1001], [2, 1002], [3]] * 2
 
 
+def test_a_state_is_used_up_by_an_iterator_that_is_never_read():
+    first, second = (shard(mix([Cursor(30), Stream(1000, 1030)], [1, 1])) for _ in range(2))
+    list(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    iter(second)  # as a `StatefulDataLoader` does when its state is that of a finished epoch
+    assert list(islice(second, 4)) == list(islice(first, 4)) == [3, 1000, 4, 1001]
+
+
 def test_a_state_that_cannot_be_exact_is_warned_of_where_nothing_reads_the_stream_again():
     first, second = (mix([Cursor(30), Shuffled(1000, 1030)], [1, 1]) for _ in range(2))
     list(islice(first, 9))
