@@ -16,6 +16,7 @@ from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.reading import may_read_ahead
+from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 
@@ -48,6 +49,7 @@ class LoopEpochs:
         self._loaded: tuple[FabricRecord, SavedStage] | None = None  # until an iteration has gone on from it
         self._chosen = False  # the loop sets its epochs itself
         self._common_epoch = -1  # the latest that was chosen or loaded, which all ranks are sure to have read
+        self._compared: set[str] = set()  # the epochs whose mix it has shown to the other ranks
         self._latest_save = "", 0  # where `state_dict` was last called, and how often
 
     @property
@@ -70,6 +72,7 @@ class LoopEpochs:
         current, steps = self._begin(Opener(ranks))
         self._open = self._stepping = current
         if steps is not None:
+            self._compare_mix(current.epoch)
             try:
                 for step in timed(steps, runner.loaders):
                     current.position, current.batches, current.finished = step.positions[0], steps.number, step.last
@@ -99,6 +102,24 @@ class LoopEpochs:
                 f"Some ranks have iterated {context.name} more often than others, say to look at a batch. Each"
                 " iteration is an epoch, so they now split different orders, and samples are repeated or missed. Call"
                 " `loader.set_epoch(epoch)` before each epoch, on every rank.",
+                everywhere=True,
+            )
+
+    def _compare_mix(self, epoch: int) -> None:
+        """Warns if another rank has begun this epoch elsewhere in a `MixSampler`. It waits for no rank."""
+        context = self._loader.context
+        key = f"mix/{context.salt}/{self._chosen}/{epoch}"
+        may_be_alone = key in self._compared or (self._chosen and epoch != self._common_epoch)
+        if context.mix_progress is None or not self._loader.dealt or may_be_alone:
+            return
+        self._compared.add(key)
+        start = derive_seed(str(context.mix_progress.record((epoch, 0), 0)))
+        if (context.ranks.tally(key, str(start)) or 1) > 1:
+            context.warn(
+                "mix",
+                f"The ranks have left an epoch of {context.name} at different steps, so its `MixSampler` now gives"
+                " them different orders, and samples are repeated or missed. Let all ranks `break` at the same step."
+                " If one rank looks at a batch, let it do so right before all call `set_epoch`.",
                 everywhere=True,
             )
 

@@ -37,7 +37,7 @@ class Opener:
         if limit is not None and self.stops_at_most:
             batches = Limited(batches, limit)
         if self.look_ahead and batches.reads_ahead:
-            batches = LookAhead(batches, loader)
+            batches = LookAhead(batches, loader, self.foresee)
         if self.together and self.ranks.size > 1 and not (batches.equal_steps and compares):
             batches = EndTogether(batches, loader, self.ranks, at_start=not position.batches)
         return batches

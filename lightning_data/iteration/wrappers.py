@@ -4,12 +4,14 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_data.loaders.batch import Batch, BatchIterator, EmptyLoaderError, Wrapper
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.reading import makes_new_batches, may_read_ahead
 from lightning_data.objects.containers import children
+from lightning_data.objects.parts import is_torch_loader
 from lightning_data.ranks.base import Ranks
 
 _COMPARE_EVERY = 32  # batches, and more often before that
@@ -37,11 +39,13 @@ class Limited(Wrapper):
 class LookAhead(Wrapper):
     """Finds a pass's last batch by reading one batch ahead.
 
-    Where that could overwrite a batch, it does so only once the loader's length is reached, and copies the batch first.
+    Where that could overwrite a batch, it copies the batch first, and does so only once the loader's length is reached
+    or if training must ``foresee`` an earlier end.
     """
 
-    def __init__(self, inner: BatchIterator, loader: PreparedLoader) -> None:
+    def __init__(self, inner: BatchIterator, loader: PreparedLoader, foresee: bool) -> None:
         super().__init__(inner)
+        self._foresees = foresee and loader.context.stage == "train" and is_torch_loader(loader.loader)
         self._stats, self._freely, self._length = loader.context.stats, may_read_ahead(loader), loader.length()
         self._ahead: Batch | None = None
 
@@ -50,7 +54,8 @@ class LookAhead(Wrapper):
         if batch.last:
             return batch
         if not self._freely:
-            if batch.position.batches < (self._length or math.inf) or (safe := _copied(batch)) is None:
+            due = batch.position.batches >= (self._length or math.inf) or (self._foresees and _is_plain(batch.data))
+            if not due or (safe := _copied(batch)) is None:
                 return batch
             batch = safe
         self._ahead = next(self.inner, None)
@@ -104,6 +109,13 @@ class EndTogether(Wrapper):
         return safe or batch
 
 
+def _is_plain(value: Any) -> bool:
+    """Returns whether a batch holds only tensors, arrays, numbers and text, for which a copy serves as well."""
+    if (contents := children(value)) is not None:
+        return all(map(_is_plain, contents))
+    return isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float | str | bytes | None)
+
+
 def _copied(batch: Batch) -> Batch | None:
     """Returns the batch with a copy of its data, or None if that holds something like an open file."""
     try:
@@ -115,5 +127,6 @@ def _copied(batch: Batch) -> Batch | None:
 def _clones(value: Any) -> dict[int, Any]:
     """Returns a clone of each tensor by its id, for ``deepcopy``, which would copy the whole base of a view."""
     if isinstance(value, torch.Tensor):
-        return {id(value): value.clone()}
+        pinned = value.layout is torch.strided and not value.is_nested and value.is_pinned()
+        return {id(value): torch.empty_like(value, pin_memory=True).copy_(value) if pinned else value.clone()}
     return {key: clone for child in children(value) or () for key, clone in _clones(child).items()}

@@ -82,6 +82,15 @@ def likely_rows(batch: Any) -> int:
     return next(filter(None, _lengths(batch)), 1)
 
 
+def elements(batch: Any) -> int:
+    """Returns the number of values in the batch, with each tensor's and array's counted one by one."""
+    if isinstance(batch, torch.Tensor):
+        return batch.numel()
+    if isinstance(batch, np.ndarray):
+        return batch.size
+    return 1 if (contents := children(batch)) is None else sum(map(elements, contents))
+
+
 def sliced(batch: Any, which: slice) -> Any:
     if _is_column(batch):
         return batch[which]

@@ -1,6 +1,8 @@
 """Notes the attributes of some objects, so that what a call then does to them can be seen and undone."""
 
 import io
+import multiprocessing.queues
+import queue
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,6 +11,8 @@ from lightning_data.objects.parts import is_plain_iterator
 from lightning_data.objects.walk import attributes
 
 Attribute = tuple[int, str]  # the holder's place in the snapshot, and the name
+
+_QUEUES = queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue
 
 
 class _Value(NamedTuple):
@@ -44,18 +48,19 @@ class Snapshot:
         return found
 
     def has_new_attribute(self) -> bool:
-        """Returns whether something other than a file was assigned to an attribute that was absent, None or empty."""
+        """Returns whether something other than a file was assigned to an attribute that was absent or None."""
         return any(
-            (old is _ABSENT or old.value is None or old.length == 0)
-            and old.value is not new.value
+            (old is _ABSENT or old.value is None)
+            and new is not _ABSENT
             and new.value is not None
             and not isinstance(new.value, io.IOBase)
             for old, new in self.changes().values()
         )
 
     def can_undo(self) -> bool:
-        """Returns False if something may have been used up: a collection has shrunk, or an iterator is held."""
-        if any(is_plain_iterator(now.value) for holder in self._holders for now in _values(holder).values()):
+        """Returns False if something may have been used up: a collection has shrunk, or a queue or iterator is held."""
+        held = (now.value for holder in self._holders for now in _values(holder).values())
+        if any(isinstance(each, _QUEUES) or is_plain_iterator(each) for each in held):
             return False
         return all(old.length is None or len(old.value) >= old.length for old, _ in self.changes().values())
 

@@ -69,10 +69,12 @@ class Mix:
     given: tuple[int, ...] = ()  # each source's samples before it, less a whole group for each of its `turns`
     turns: int = 0  # that were taken with these shares before it
     start: int = 0  # the samples at its beginning that were taken with other shares, and count as before it
+    cut: int = 0  # a digest of the settings by which each pass's samples are grouped by length, if they are
+    batches: int = 0  # of those groups, the ones that the pass before it has taken
 
     @property
     def settings(self) -> "Mix":
-        return Mix(self.sizes, self.shares, self.length, self.group_size)
+        return Mix(self.sizes, self.shares, self.length, self.group_size, cut=self.cut)
 
     @cached_property
     def starts(self) -> Indices:
@@ -101,8 +103,10 @@ class Mix:
 
     def changed_to(self, new: "Mix", at: int) -> "Mix":
         """Returns this pass with the settings of ``new`` from its sample ``at`` on."""
+        if self.batches and self.settings != new:  # no count says which of its samples are left
+            return replace(self.after(self.length), batches=0).changed_to(new, at)
         if (self.sizes, self.shares, self.group_size) == (new.sizes, new.shares, new.group_size) and at >= self.start:
-            return replace(self, length=new.length)
+            return replace(self, length=new.length, cut=new.cut)
         return self.restarted(new, at)
 
     def restarted(self, new: "Mix", at: int) -> "Mix":

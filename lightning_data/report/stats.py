@@ -44,7 +44,7 @@ class LoaderStats:
     stream: bool = False
     sharded: bool = False
     workers_repeat: bool = False  # each worker reads the whole stream
-    repeats_work: bool = False  # each rank or worker reads the whole stream, and keeps its share
+    repeats_work: bool = False  # each rank or worker reads the whole stream, or a further one would
     idle_workers: int = 0  # that had no part of the stream
     passes: int = 0
     batches: int = 0

@@ -10,5 +10,6 @@ def in_place_of_more_workers(by_rank: Sequence[LoaderStats]) -> str | None:
     if any(stats.idle_workers for stats in by_rank):
         return "split its data into more files, at least one for each worker of each rank"
     if any(stats.repeats_work for stats in by_rank):
-        return "give its dataset a method shard(num_shards, index), or move its work to collate_fn"
+        cure = "give its dataset a method shard(num_shards, index), or move its work to collate_fn"
+        return cure if by_rank[0].workers else f"set num_workers=1, and for more {cure}"
     return None

@@ -110,6 +110,32 @@ class HalvesTheLast(DataLoader):
         return super().__len__() + 1
 
 
-@pytest.mark.parametrize("kind", [Staging, Halves, HalvesTheLast])
+class HalvesTheSecond(DataLoader):
+    def __iter__(self):
+        return (part for batch in super().__iter__() for part in batch.chunk(2 if 3 in batch else 1))
+
+
+@pytest.mark.parametrize("kind", [Staging, Halves, HalvesTheLast, HalvesTheSecond])
 def test_a_subclass_resumes_between_the_pieces_of_a_step(kind):
     assert_resumes_anywhere(lambda: kind(Ids(6), 2), max_epochs=1)
+
+
+class Filters(DataLoader):
+    def __iter__(self):
+        return (batch for batch in map(IntoBuffer(), super().__iter__()) if batch[0] < 6)
+
+
+class Overstated(Stream):
+    def __len__(self):
+        return 10
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize(
+    "make", [lambda: Filters(Ids(10), 2), lambda: DataLoader(Overstated(6), 2, collate_fn=IntoBuffer())]
+)
+def test_a_loader_that_ends_before_its_length_steps_and_validates(make, window):
+    run = trainer(1, max_epochs=2, accumulate_grad_batches=window)
+    run.fit(Validating(), make(), DataLoader(Ids(1)))
+    assert seen(stage="train") == [*range(6)] * 2
+    assert [each["step"] for each in notes("run", stage="val")] == ([3, 6] if window == 1 else [2, 4])

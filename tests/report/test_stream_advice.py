@@ -37,6 +37,13 @@ def test_a_stream_that_each_worker_reads_whole_is_reported():
     assert "collate_fn" in row["advice"] and "num_workers" not in row["advice"]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_such_a_stream_is_not_advised_a_second_worker(workers):
+    row = row_after_long_waits(DataLoader(shard(Stream(8)), 2, num_workers=workers))
+    assert "collate_fn" in row["advice"] and "raise" not in row["advice"] and not row["notes"]
+    assert ("num_workers=1" in row["advice"]) == (workers == 0)
+
+
 def test_a_stream_with_a_file_for_each_worker_has_no_note():
     row = row_after_long_waits(DataLoader(shard(Files([range(2), range(2, 12)])), 2, num_workers=2))
     assert not row["notes"] and "num_workers" in row["advice"]

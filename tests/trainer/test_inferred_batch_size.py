@@ -66,5 +66,9 @@ def test_a_size_that_may_be_right_gets_no_warning():
     ready = [torch.zeros(rows, 1) for rows in (5, 3)]
     loaders = [DataLoader(Ids(14), 4, collate_fn=collate) for collate in collates]
     loaders += [DataLoader(ready, None), DataLoader(ready, 1, collate_fn=lambda items: items[0]), [images(range(4))]]
+    loaders += [
+        DataLoader(Ids(4), 2, collate_fn=lambda ids: (torch.zeros(5 + sum(ids), 8), torch.zeros(5 + sum(ids)))),
+        DataLoader(Ids(12), 4, collate_fn=lambda ids: torch.zeros(sum(i != 5 for i in ids), 4)),  # four features
+    ]
     trainer(1).test(Logs(), loaders, verbose=False)
     assert not warned("infers a batch size")

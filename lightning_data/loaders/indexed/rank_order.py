@@ -183,11 +183,17 @@ class RankOrder:
         """Tells a `MixSampler` where a pass begins. Returns the seed and the cycle that the part's order follows."""
         progress = self.progress
         if isinstance(part, MixSampler):
-            mix = None if progress is None else progress.mix_at(part._mix, epoch, cycle, entry)
+            mix = None if progress is None else progress.mix_at(replace(part._mix, cut=self._cut), epoch, cycle, entry)
             part._place(mix, self.context.mixes_as_format_2)
             if progress is not None:
                 return progress.seed_and_cycle(seeds.lasting, cycle)
         return seeds.lasting, cycle
+
+    @cached_property
+    def _cut(self) -> int:
+        """See `Mix.cut`."""
+        groups = isinstance(self.sampler, LengthBatchSampler) and self.sampler._groups_a_mix
+        return derive_seed(str(self.sampler._settings())) if groups else 0
 
     def begin_mix(self, position: Position, counted: bool) -> None:
         """Enters a pass in the progress. If it is ``counted`` batch by batch, only what is taken of it counts."""
@@ -195,10 +201,14 @@ class RankOrder:
             return
         mixer, seeds = next(part for part in self.our_samplers if isinstance(part, MixSampler)), position.seeds
         epoch, entry = (seeds.sampler.epoch, position.entries or 0) if self.is_computed else (mixer.epoch, 0)
-        self.progress.begin((position.epoch, position.cycle), mixer._mix, epoch, entry, seeds.lasting)
+        settings = replace(mixer._mix, cut=self._cut)
+        self.progress.begin((position.epoch, position.cycle), settings, epoch, entry, seeds.lasting)
         if counted:
             self.seed_our_samplers(self.sampler, seeds, position.cycle)
-            self.progress.count_by(_entry_starts(self.sampler, mixer))
+            if self._cut:
+                self.progress.count_groups(len(self.sampler))
+            else:
+                self.progress.count_by(_entry_starts(self.sampler, mixer))
             self.progress.reach((position.epoch, position.cycle), position.entries)
 
     def after_pass(self, position: Position, tail: Tail, most: int | None) -> "RankOrder":

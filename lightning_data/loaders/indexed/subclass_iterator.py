@@ -11,7 +11,7 @@ from lightning_data.loaders.indexed.iterator import OrderIterator
 from lightning_data.loaders.position import PassEnd, Position
 from lightning_data.loaders.rank_copy import overrides_get_iterator
 from lightning_data.loaders.reading import ended_early, progress_bar
-from lightning_data.objects.containers import likely_rows
+from lightning_data.objects.containers import elements, likely_rows
 from lightning_data.objects.parts import overrides_iter
 from lightning_data.order.keys import nth
 from lightning_data.order.layout import BatchPlan
@@ -25,7 +25,8 @@ class SubclassIterator(OrderIterator):
     """Reads one pass. A resume seeks if each step so far has given one batch, and otherwise reads and skips.
 
     Whether a batch is only the first piece of its step shows with the next, which is not read ahead. So a resume after
-    the first batch reads that again, and a loader whose length promises more batches than steps is never sought.
+    the first batch reads that again, and so does one after a batch that has lost rows. A loader whose length promises
+    more batches than steps is never sought.
     """
 
     reads_ahead = _keeps_deliveries = True
@@ -110,6 +111,8 @@ class SubclassIterator(OrderIterator):
         except StopIteration:
             self._finished = True
             return None
+        made = self._results.deliveries[0].batch if self._results.deliveries else data
+        is_piece = made is not data and likely_rows(data) < likely_rows(made) and elements(data) < elements(made)
         plan, rows, traced = self._trace(data)
         traced &= before.entries is not None and not (self._keeps_state or self._splits_steps)
         self._position = before._replace(batches=before.batches + 1, entries=plan.end if traced else None)
@@ -120,6 +123,8 @@ class SubclassIterator(OrderIterator):
             own = in_turns(self._loader.context.rank, self._loader.context.replicas, plan.samples - plan.repeats)
             rows = Rows(self._position.batches, plan.samples, own, counted=False)
         batch = self._batch(data, plan, rows, last)
+        if is_piece and not last:
+            batch = batch._replace(position=batch.position._replace(entries=None))
         return batch if traced else batch._replace(plan=None)
 
     def _trace(self, data: Any) -> tuple[BatchPlan, Rows | None, bool]:

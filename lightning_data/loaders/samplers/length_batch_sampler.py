@@ -1,8 +1,9 @@
 """`LengthBatchSampler`: makes batches of samples of similar length within a budget of tokens."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence, Sized, ValuesView
-from itertools import chain, islice
+from itertools import chain, count, islice
 from numbers import Real
 from reprlib import repr as brief
 from typing import Any
@@ -87,9 +88,25 @@ class LengthBatchSampler(SeededSampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         if (order := self._kept_order()) is not None:
             yield from self._in_order(order, self._starts(order))
-            return
-        for drawn in self._pools(self.sampler):
+        elif self._groups_a_mix and (placed := self.sampler._placed) is not None and placed.batches:
+            yield from islice(self._grouped_for_ever(), placed.batches, placed.batches + len(self))
+        else:
+            yield from self._grouped(self.sampler)
+
+    def _grouped(self, sampler: Any) -> Iterator[list[int]]:
+        for drawn in self._pools(sampler):
             yield from self._buckets.batches(drawn)
+
+    def _grouped_for_ever(self) -> Iterator[list[int]]:
+        """Yields the batches of the mix's epoch, and then those of each later one."""
+        mixer = copy.copy(self.sampler)
+        for epoch in count(mixer.epoch):
+            mixer._draw = mixer._draw._replace(epoch=epoch)
+            yield from self._grouped(mixer)
+
+    @property
+    def _groups_a_mix(self) -> bool:
+        return type(self.sampler) is MixSampler and self._lengths is None
 
     def __len__(self) -> int:
         """Counts the batches by running a copy of the sampler, under the random state that the epoch will have."""

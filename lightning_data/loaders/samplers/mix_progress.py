@@ -27,15 +27,26 @@ def is_format_2(record: dict[str, Any] | None) -> bool:
 class _Pass:
     id: PassId
     mix: Mix  # `since` is the sampler's epoch, which is the loop's unless the user sets another
-    taken: int  # of its samples
+    taken: int  # of its samples, or of its `groups`
     starts: Sequence[int] = WHOLE  # for each entry of the loader's order, the samples before it
+    groups: int = 0  # its number of batches, if those are grouped by length and so take the samples out of order
 
     @property
     def place(self) -> tuple[int, int]:
         return self.mix.since, self.id[1]
 
-    def samples_in(self, entries: int | None) -> int:
+    def taken_by(self, entries: int | None) -> int:
+        if self.groups:
+            return self.groups if entries is None else min(entries, self.groups)
         return int(self.starts[entries]) if entries is not None and entries < len(self.starts) else self.mix.length
+
+    def following(self) -> Mix:
+        """Returns the next pass, which begins with what this one has left."""
+        if not self.groups:
+            return self.mix.after(self.taken)
+        if (batches := self.mix.batches + self.taken) < self.groups:
+            return replace(self.mix, batches=batches)
+        return replace(self.mix.skipping(1), batches=batches - self.groups)
 
 
 class MixProgress:
@@ -61,7 +72,8 @@ class MixProgress:
         mix, (since, its_cycle) = earlier.mix, earlier.place
         if earlier.place < (epoch, cycle):
             between = cycle - its_cycle - 1 if since == epoch else epoch - since - 1 + cycle
-            mix = replace(mix.after(mix.length if self.format_2 else earlier.taken).skipping(between), since=epoch)
+            following = mix.after(mix.length) if self.format_2 else earlier.following()
+            mix = replace(following.skipping(between), since=epoch)
         if self.format_2 and mix.length != settings.length:
             return mix.restarted(settings, entry)
         return mix.changed_to(settings, entry)
@@ -86,10 +98,14 @@ class MixProgress:
         """Says how many samples come before each entry of the pass that was begun last."""
         self._passes[-1].starts = starts
 
+    def count_groups(self, groups: int) -> None:
+        """Says that the pass that was begun last has so many batches, which are grouped by length."""
+        self._passes[-1].groups = groups
+
     def reach(self, id: PassId, entries: int | None) -> None:
         """Notes that training has taken so many entries of a pass, which makes that the latest."""
         if (own := self._latest_until(id)) is not None and own.id == id:
-            own.taken = own.samples_in(entries)
+            own.taken = own.taken_by(entries)
             while self._passes[-1] is not own:
                 self._passes.pop()
 
@@ -112,7 +128,7 @@ class MixProgress:
         following.seed = self.seed if self._latest_seed is None else self._latest_seed
         if self._passes:
             last = self._passes[-1]
-            following._passes.append(_Pass((epoch - 1, 0), replace(last.mix, since=epoch - 1), last.taken))
+            following._passes.append(replace(last, id=(epoch - 1, 0), mix=replace(last.mix, since=epoch - 1)))
         return following
 
     def record(self, id: PassId, entries: int | None) -> dict[str, Any]:
@@ -121,7 +137,8 @@ class MixProgress:
         if (last := self._latest_until(id)) is not None:
             values = {each.name: getattr(last.mix, each.name) for each in fields(Mix)}
             record |= {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}
-            record |= {"pass": list(last.id), "taken": last.samples_in(entries) if last.id == id else last.taken}
+            taken = last.taken_by(entries) if last.id == id else last.taken
+            record |= {"pass": list(last.id), "taken": taken, "groups": last.groups}
         return record
 
     def load(self, record: dict[str, Any] | None) -> None:
@@ -133,4 +150,5 @@ class MixProgress:
             stored = {each.name: record[each.name] for each in fields(Mix) if each.name in record}
             values: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
             epoch, cycle = record.get("pass", (-1, 0))
-            self._passes.append(_Pass((epoch, cycle), Mix(**values), record.get("taken", record["length"])))
+            taken, groups = record.get("taken", record["length"]), record.get("groups", 0)
+            self._passes.append(_Pass((epoch, cycle), Mix(**values), taken, groups=groups))

@@ -1,6 +1,7 @@
 """Brings a stream to a position: by a checked state, by reading and skipping, or by trusting the user's own code."""
 
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -178,7 +179,8 @@ def catch_up(loader: StreamDescription, position: Position) -> None:
         # A bookmark would hold the whole state. If a mix's fails, its first batch need not show where all sources are.
         if position.stream.bookmark is None or (_has_mix_states(loader) and not loader.workers):
             if previous.bookmark is not None and loader.keeps_stream_states:
-                position = position._replace(seeds=loader.seeds.read())
+                alone = replace(loader.seeds, held_ranks=Ranks())  # other ranks may have no pass to play again
+                position = position._replace(seeds=alone.read())
             _replay_pass_end(loader, position, previous, _state_now(loader))
     elif loader.continuous or position.past:
         _read_past(loader, position)

@@ -40,7 +40,8 @@ def note_repeated_work(loader: StreamDescription) -> None:
         readers.append("rank")
     if loader.workers > 1 and any(each.workers_take_turns for each in loader.splitters):
         readers.append("worker")
-    stats.repeats_work = bool(readers)
+    unsplit = (each.deals_items and each.notes and not each.notes.splits_itself for each in loader.splitters)
+    stats.repeats_work = bool(readers) or any(unsplit)
     if not readers:  # the stream may since have been found to split itself
         stats.notes.pop("repeated work", None)
     else:

@@ -33,7 +33,7 @@ class BatchSizeCheck:
         earlier = self._multiples.get(step.loader)
         if not rest and multiple == earlier:
             return
-        if not _shows(batch, step.samples):
+        if (earlier == 1 and inferred < step.samples) or not _shows(batch, step.samples):
             del self._contexts[step.loader]
         elif not rest and earlier is None:
             self._multiples[step.loader] = multiple
@@ -61,6 +61,10 @@ def _shows(value: Any, samples: int) -> bool:
     """Returns whether a list in the batch, or one of the first two dimensions of a tensor, has this length."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return not getattr(value, "is_nested", False) and samples in value.shape[:2]
-    if isinstance(value, list | tuple) and len(value) == samples:
-        return True
+    if isinstance(value, list | tuple) and len(value) == samples and len(set(map(_kind, value))) == 1:
+        return True  # unlike members are the fields of a batch, such as inputs and labels
     return any(_shows(child, samples) for child in children(value) or ())
+
+
+def _kind(value: Any) -> tuple[Any, ...]:
+    return type(value), getattr(value, "dtype", None), getattr(value, "ndim", None)

@@ -1,5 +1,7 @@
 """Generators that datasets, transforms and samplers hold neither repeat nor stand in the way of a resume."""
 
+import multiprocessing
+import queue
 import random
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -205,7 +207,7 @@ class Counting(LazySplit):
 class DrawsAtCountZero(LazySplit):
     def __init__(self):
         super().__init__()
-        self.calls, self.order = 0, []
+        self.calls, self.order = 0, None
 
     def __getitem__(self, i):
         if not self.calls:
@@ -316,6 +318,37 @@ def test_no_other_dataset_gets_an_extra_call(monkeypatch):
     monkeypatch.setattr(Draws, "__getitem__", lambda self, i: calls.append(i) or load(self, i)[0].item())
     drawn = epoch_of(ConcatDataset([LazySplit(), Pops(), Draws(Jitter(random.Random(0)))]), 36)
     assert list(map(int, drawn[:28])) == [*ORDER, *range(8)] and calls == list(range(8))
+
+
+class Refills(Ids):
+    """Fills an empty buffer from a source that is outside of it."""
+
+    def __init__(self, read):
+        super().__init__(8)
+        self.read, self.buffer, self.rng = read, [], random.Random(0)
+
+    def __getitem__(self, i):
+        if not self.buffer:
+            self.buffer = self.rng.sample([self.read() for _ in range(4)], 4)
+        return self.buffer.pop()
+
+
+def test_nor_does_one_that_refills_a_buffer():
+    assert sorted(epoch_of(Refills(iter(range(99)).__next__))) == list(range(8))
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue, multiprocessing.Queue])
+def test_nor_does_one_that_holds_a_queue(kind):
+    class Gets(Pops):
+        def __getitem__(self, i):
+            self.latest = self.rng.random()
+            return self.queue.get()
+
+    data = Gets()
+    data.queue = kind()
+    for i in range(12):
+        data.queue.put(i)
+    assert epoch_of(data) == list(range(8))
 
 
 # A second fit.

@@ -220,6 +220,53 @@ def test_one_rank_may_look_at_a_batch_before_the_loop_sets_its_epochs():
     assert len(large) == len(set(large)) and len(seen()) == 24
 
 
+@pytest.mark.parametrize("way", ["together", "breaks sooner", "looks back"])
+@pytest.mark.parametrize("chooses", [True, False])
+def test_ranks_that_leave_an_epoch_at_different_steps_are_told(way, chooses):
+    def loop(prepare, rank):
+        loader = prepare(mixed(2))
+        for epoch in range(3):
+            if chooses:
+                loader.set_epoch(epoch)
+            list(islice(loader, 3 + (rank if way == "breaks sooner" else 0)))
+            if chooses and rank == 0:
+                if way == "looks back":
+                    loader.set_epoch(epoch)
+                next(iter(loader))
+
+    in_own_loop("plain", 2, loop)
+    assert bool(warned("at different steps")) == (way == "breaks sooner" or (chooses and way == "looks back"))
+
+
+def grouped(weights=WEIGHTS, **settings):
+    return DataLoader(SOURCES, batch_sampler=by_length(weights, padded=True).batch_sampler, **settings)
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 1)])
+def test_batches_by_length_that_an_epoch_has_left_come_first_in_the_next(ranks, workers):
+    torch.manual_seed(0)
+    trainer(1, max_epochs=4).fit(Recorder("whole"), grouped())
+    torch.manual_seed(0)
+    run = trainer(ranks, max_epochs=7, limit_train_batches=4 // ranks, options={"static_datasets": True})
+    run.fit(Recorder(), grouped(num_workers=workers))
+    assert len(batches()) == 28 and in_order("run") == seen("whole")[: len(seen())]
+
+
+def test_so_do_those_of_a_skipped_rest_unless_the_mix_changes():
+    train("trainer", 1, grouped, "whole", epochs=3)
+    train("trainer", 1, grouped, "a", save_at=3)
+    train("trainer", 1, grouped, "b", resume=True, resume_from_next_epoch=True)
+    assert len(seen("b")) > 30 and in_order(*"ab") == seen("whole")[: len(in_order(*"ab"))]
+    train("trainer", 1, lambda: grouped([1, 0, 1]), "c", resume=True, resume_from_next_epoch=True)
+    assert_mix(seen("c"), [1, 0, 1])
+    assert not set(seen("a")) & set(seen("c"))
+
+
+def test_limited_batches_by_length_resume_anywhere():
+    hooks = "on_train_epoch_start", "on_train_batch_start", "on_train_epoch_end"
+    assert_resumes_anywhere(lambda: by_length(length=12, padded=True), hooks=hooks, max_epochs=3, limit_train_batches=3)
+
+
 def test_workers_guess_the_next_epoch_of_a_limited_mix():
     class Notes(ConcatDataset):
         def __getitem__(self, index):

@@ -14,7 +14,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_data import DataConnector, mix, shard
+from lightning_data.checkpoint import envelope
 from tests.kit import Recorder, Shuffled, Stream, save_every, seen, trainer, warned
+from tests.loops.front_ends import in_own_loop
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
@@ -315,3 +317,27 @@ def test_sources_cost_no_descriptors():
 def test_a_string_is_not_sharded(path):
     with pytest.raises(TypeError, match=r"characters of b?'data.txt'.*a list of paths"):
         shard(path)
+
+
+def test_a_rank_without_a_state_of_its_own_resumes_beside_one_that_replays_its_last_pass():
+    def make():
+        stream = Cursor(40)
+        stream.rng = random.Random(0)
+        return DataLoader(shard(stream), 2)
+
+    def save(prepare, rank):
+        loader = prepare(make())
+        list(islice(loader, 5))
+        loader.set_epoch(1)
+        torch.save(loader.state_dict(), f"state{rank}")
+
+    def resume(prepare, rank):
+        loader = prepare(make())
+        loader.load_state_dict(torch.load("state0"))
+        assert len(list(islice(loader, 2))) == 2
+
+    in_own_loop("plain", 2, save)
+    state = torch.load("state0")
+    state["loaders"][1] = None  # as when that rank was too late for the checkpoint
+    torch.save(envelope.seal({name: value for name, value in state.items() if name != "checksum"}), "state0")
+    in_own_loop("plain", 2, resume)
