@@ -52,7 +52,8 @@ clean:
 
 NEEDS_dev := -e '.[dev]'
 NEEDS_oldest := -e '.[dev]' cloudpickle==3.0.0 exceptiongroup==1.2.0 lightning==2.4.0 lightning-utilities==0.12.0 \
-	numpy==1.26.0 psutil==5.9.8 pytorch-lightning==2.4.0 torch==2.4.0 torchmetrics==1.2.0 tqdm==4.66.0 typing-extensions==4.8.0
+	numpy==1.26.0 psutil==5.9.8 pytorch-lightning==2.4.0 threadpoolctl==3.2.0 torch==2.4.0 torchmetrics==1.2.0 \
+	tqdm==4.66.0 typing-extensions==4.8.0
 NEEDS_newest := -e '.[dev]'
 NEEDS_bench := -e . matplotlib pillow scikit-learn spdl torchdata grain transformers
 NEEDS_bench-gpu := -e . $(TORCH) scikit-learn torchdata torchvision

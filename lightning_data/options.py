@@ -20,9 +20,12 @@ class DataOptions:
             then live for the whole run, and load the next epoch and validation ahead. The batches are the same.
         max_bad_samples: How many distinct samples of an indexable loader may raise or kill their worker, over all
             ranks, before the run ends. In training others take their place, and in evaluation they are left out.
-        log_wait_share: Give loggers ``data_wait_share`` after each training epoch.
+        log_wait_share: Give loggers ``data_wait_share`` after each training epoch, and every ``log_every_n_steps`` in
+            a run that is not counted in epochs.
         seed_dataset_generators: Seed the random generators that datasets hold, so that workers and ranks draw
             differently and a resume is exact. ``False`` leaves them as stock Lightning does.
+        auto_workers: Your word that an indexable dataset may be loaded by any number of workers, in any turn. Their
+            number then follows the measured wait, starting from the loader's ``num_workers``. The batches are the same.
 
     Example:
         >>> trainer = Trainer(data=DataOptions(threads=16))
@@ -37,6 +40,7 @@ class DataOptions:
     max_bad_samples: int = 0
     log_wait_share: bool = True
     seed_dataset_generators: bool = True
+    auto_workers: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

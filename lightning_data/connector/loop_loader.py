@@ -19,6 +19,7 @@ from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.objects.parts import is_torch_loader
 from lightning_data.options import Caller
 from lightning_data.ranks.node import ranks_on_this_node
+from lightning_data.report.long_waits import warning_of_long_waits
 from lightning_data.report.table import Report, summarise
 
 
@@ -64,7 +65,9 @@ class LoopLoader:
         self._epochs.choose(int(epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._epochs.train() if self._loader.context.stage == "train" else self._evaluate()) as steps:
+        warning = warning_of_long_waits(self._runner.watched, self._job.rank, None, join=False)
+        steps = self._epochs.train() if self._loader.context.stage == "train" else self._evaluate()
+        with warning, closing(steps):
             for step in steps:
                 yield step.data[0] if self._move is None else self._move(step.data[0])
 

@@ -18,6 +18,7 @@ from lightning_data.loaders.indexed.index_passes import IndexPasses
 from lightning_data.loaders.indexed.indexed_copy import IndexedCopy
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.indexed.rank_order import RankOrder
+from lightning_data.loaders.indexed.tuning import tuning_for
 from lightning_data.loaders.integers import integers_in
 from lightning_data.loaders.passes import Passes
 from lightning_data.loaders.prepared import PreparedLoader
@@ -102,6 +103,7 @@ def _describe_indexed(loader: DataLoader[Any], context: Context, earlier: Earlie
     listeners = EpochListeners(context.epoch_calls)
     listeners.watch(epoch_listeners_in(loader.dataset))
     config = indexed_config(loader, context, order.source.repeater is not None, order.sampler, order.layout)
+    config = replace(config, tuning=tuning_for(loader, context, order.is_computed))
     order = replace(order, spares=config.spares)
     copy = IndexedCopy(loader, config, IndexPasses(loader, order, listeners, first))
     common = dict[str, Any](original=loader, context=context, seeds=seeds, listeners=listeners, copy=copy)

@@ -18,6 +18,7 @@ from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.ranks.base import Ranks
+from lightning_data.report.long_waits import Watched
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,9 @@ class StageRunner:
     def release(self) -> None:
         for loader in self.loaders:
             loader.release()
+
+    def watched(self) -> list[Watched]:
+        return [(loader.context.stats, loader.waiting_for) for loader in self.loaders]
 
     def generators(self) -> dict[str, Any]:
         """Returns the user's generators in all loaders, by the paths under which checkpoints hold their states."""

@@ -10,6 +10,7 @@ from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.config import Tuning
 from lightning_data.workers.transport.cuda import CudaFeed
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -37,6 +38,7 @@ class Context:
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
+    tuning: dict[str, Tuning] = field(default_factory=dict)  # by salt, so that a reloaded loader keeps its workers
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 

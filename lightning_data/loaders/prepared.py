@@ -21,6 +21,7 @@ from lightning_data.objects.notes import add_note
 from lightning_data.objects.parts import has_state, is_torch_loader, length_of
 from lightning_data.order.layout import Layout
 from lightning_data.ranks.base import Ranks
+from lightning_data.report.long_waits import Awaited
 from lightning_data.workers.lifetime import stop_workers
 from lightning_data.workers.stream_states import SavedState
 
@@ -123,8 +124,8 @@ class PreparedLoader(ABC):
         """Yields its members, or itself if it has none."""
         return iter(self.members or [self])
 
-    def waiting_for(self) -> str:
-        return "a batch" if self.copy is None else self.copy.waiting_for()
+    def waiting_for(self) -> Awaited:
+        return Awaited() if self.copy is None else self.copy.waiting_for()
 
     # What is known of its steps before they are read.
 

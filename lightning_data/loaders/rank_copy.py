@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_data.loaders.passes import Passes
 from lightning_data.objects.copies import shallow_copy
 from lightning_data.objects.parts import epoch_setters_in, overrides_iter
+from lightning_data.report.long_waits import Awaited
 from lightning_data.workers.config import WorkerConfig
 from lightning_data.workers.lifetime import held_iterators, stop_workers
 from lightning_data.workers.loader_iter import RankLoaderIter
@@ -89,7 +90,7 @@ class RankCopy:
         return self._new_iterator_to_keep() if self.passes.listeners.covers(setters) else None
 
     def _new_iterator_to_keep(self) -> RankLoaderIter | None:
-        return self._new_iterator(static=True) if self.loader.num_workers else None
+        return self._new_iterator(static=True) if self.loader.num_workers or self.config.tuning else None
 
     def _remember(self, iterator: Any) -> Any:
         self._made.add(iterator)
@@ -100,8 +101,8 @@ class RankCopy:
         """Returns the iterator that was handed out last, if it still exists."""
         return None if self._latest is None else self._latest()
 
-    def waiting_for(self) -> str:
-        return latest.waiting_for() if isinstance(latest := self.latest(), RankLoaderIter) else "a batch"
+    def waiting_for(self) -> Awaited:
+        return latest.waiting_for() if isinstance(latest := self.latest(), RankLoaderIter) else Awaited()
 
     @property
     def looks_alike(self) -> bool:

@@ -1,4 +1,6 @@
-"""Reads how much memory this process's control groups leave it. SLURM and Kubernetes limit a group above its own.
+"""Reads the memory and cores that this process's control groups leave it.
+
+SLURM and Kubernetes limit a group above its own.
 
 Only memory that the kernel cannot reclaim counts as used. Libraries such as proclimits also count the active page
 cache, which a factory fills as it reads its files, so they would refuse data that fits.
@@ -14,23 +16,37 @@ from typing import NamedTuple
 class _Version(NamedTuple):
     controller: str  # as `/proc/self/cgroup` names it
     limit: str  # a file
-    used: tuple[str, ...]  # keys of `memory.stat`
+    used: tuple[str, ...] = ()  # keys of `memory.stat`
 
 
 _BY_FILE_SYSTEM = {
     "cgroup": _Version("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
     "cgroup2": _Version("", "memory.max", ("anon", "shmem")),
 }
+_CPU = {"cgroup": _Version("cpu", "cpu.cfs_quota_us"), "cgroup2": _Version("", "cpu.max")}
 
 
 def room_in_cgroups(process: Path = Path("/proc/self")) -> list[int]:
     """Returns the free bytes under each limit that can be read."""
     rooms = []
     with suppress(OSError, ValueError):  # a sandbox may hide these files
-        for folder, version in _groups(process):
+        for folder, version in _groups(process, _BY_FILE_SYSTEM):
             with suppress(OSError, ValueError):  # the group has no memory controller, or its limit reads "max"
                 rooms.append(_room(folder, version))
     return rooms
+
+
+def cores_in_cgroups(process: Path = Path("/proc/self")) -> list[float]:
+    """Returns the cores' worth of time under each quota that can be read."""
+    quotas = []
+    with suppress(OSError, ValueError):
+        for folder, version in _groups(process, _CPU):
+            with suppress(OSError, ValueError):  # the group has no such controller, or its quota reads "max"
+                files = (version.limit, "cpu.cfs_period_us") if version.controller else (version.limit,)
+                quota, period = (int(word) for file in files for word in (folder / file).read_text().split())
+                if quota > 0:
+                    quotas.append(quota / period)
+    return quotas
 
 
 def _room(folder: Path, version: _Version) -> int:
@@ -40,13 +56,13 @@ def _room(folder: Path, version: _Version) -> int:
     return max(limit - sum(stat.get(key, 0) for key in version.used), 0)
 
 
-def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
+def _groups(process: Path, versions: dict[str, _Version]) -> Iterator[tuple[Path, _Version]]:
     """Yields the folders of the process's own groups, and those above them as far as they are mounted."""
     memberships = (line.split(":", 2) for line in _lines(process / "cgroup"))
     own = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     for line in _lines(process / "mountinfo"):
         mount, _, source = line.partition(" - ")
-        version = _BY_FILE_SYSTEM.get(source.partition(" ")[0])
+        version = versions.get(source.partition(" ")[0])
         if version is None or version.controller not in own:
             continue
         root, point = map(_unescaped, mount.split(" ")[3:5])

@@ -23,8 +23,11 @@ def watch_interval(ranks: int) -> float:
 
 
 @contextmanager
-def watcher_thread(name: str, watch: Callable[[threading.Event], None]) -> Iterator[None]:
-    """Runs ``watch`` in a thread beside the block. It must return once the event that it is given is set."""
+def watcher_thread(name: str, watch: Callable[[threading.Event], None], join: bool = True) -> Iterator[None]:
+    """Runs ``watch`` in a thread beside the block. It must return once the event that it is given is set.
+
+    Do not ``join`` it in a generator, which the garbage collector may close in any thread, or at the exit.
+    """
     stop = threading.Event()
     thread = threading.Thread(target=watch, args=(stop,), name=f"lightning_data {name}", daemon=True)
     thread.start()
@@ -32,4 +35,5 @@ def watcher_thread(name: str, watch: Callable[[threading.Event], None]) -> Itera
         yield
     finally:
         stop.set()
-        thread.join()
+        if join:
+            thread.join()

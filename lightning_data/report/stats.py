@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+COMPUTES = 0.75  # the share of loading from which samples count as computing
+SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
 
 
 class Split(Enum):
@@ -21,6 +24,24 @@ class Split(Enum):
     OFF = "none", "whole: splitting is off"
     SAME = "none", "whole: same data on all ranks"
     UNKNOWN = "none", "whole: data differs by rank"
+
+
+class Limit(Enum):
+    """Why ``auto_workers`` has given a loader fewer workers than its wait asks for, as the report says it."""
+
+    CORES = "the rank has no cores for more"
+    MEMORY = "the rank has no memory for more"
+    COUNT = "it starts no more"
+    STORAGE = "more did not load faster"
+
+
+class Load(NamedTuple):
+    """What the loading of one batch took."""
+
+    seconds: float
+    computing: float  # the part of them spent on a core, or waiting for one
+    size: int = 0  # bytes, if they were asked for
+    first: bool = False  # of its worker, which may have imported or connected as well
 
 
 class SourceCounts:
@@ -52,9 +73,22 @@ class LoaderStats:
     starting: float = 0.0  # the part of `waited` in which workers started and loaded their first batches
     waiting_since: float | None = None
     elapsed: float = 0.0
+    loading: float = 0.0  # seconds, of the batches that were timed
+    computing: float = 0.0  # see `Load`
+    tunable: bool = False  # `auto_workers` applies to it, if it is set
+    threadable: bool = False  # likewise `threads`
+    cacheable: bool = False  # `cache` could save it work
+    limit: Limit | None = None
     sources: SourceCounts | None = None
     bad_samples: list[Any] = field(default_factory=list)  # their indices
     notes: dict[str, str] = field(default_factory=dict)  # by topic, a sentence on what else the user should know
+
+    @property
+    def computes(self) -> bool:
+        return self.computing > COMPUTES * self.loading
+
+    def add_load(self, load: Load) -> None:
+        self.loading, self.computing = self.loading + load.seconds, self.computing + load.computing
 
     def mixes(self, sizes: Mapping[Any, int | None]) -> None:
         """Starts counting the samples of these sources. The counts go on if a reload gives the same sources."""

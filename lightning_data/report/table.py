@@ -1,6 +1,5 @@
 """Builds the rows of the report with their advice, and prints them as a table."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import psutil
 
 from lightning_data.options import DataOptions
-from lightning_data.report.stats import LoaderStats, Split
+from lightning_data.report.advice import advice_for_wait, notes_on_options
+from lightning_data.report.stats import SLOW_BATCH, LoaderStats, Split
 
 _LONG_WAIT = 0.1  # share of the time
-_SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
 _TIGHT_MEMORY = 90  # percent in use
 _LISTED = 8  # sources or bad samples of a loader that are printed
 _COLUMNS = ("loader", "split", "samples", "repeated", "dropped", "replaced", "waited", "next step")
@@ -126,6 +125,7 @@ def summarise(
     if first.workers_repeat and row["repeated"] is not None:
         row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // first.workers
     slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
+    row["notes"] += notes_on_options(slowest, options)
     return {**row, "advice": _advice(row, slowest, options, local_ranks)}
 
 
@@ -136,17 +136,6 @@ def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local
         return "mend or remove the bad samples"
     if row["workers_replaced"] or psutil.virtual_memory().percent > _TIGHT_MEMORY:
         return "if memory ran short, build the dataset with share()"
-    if max(row["wait_share"]) < _LONG_WAIT or stats.waited < _SLOW_BATCH * stats.batches:
+    if max(row["wait_share"]) < _LONG_WAIT or stats.waited < SLOW_BATCH * stats.batches:
         return None
-    if stats.starting > stats.waited / 2:  # more workers or threads would not help
-        cures = stats.passes > 1 and not options.static_datasets
-        return "if the data changes only through set_epoch, set DataOptions(static_datasets=True)" if cures else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    room = max(cores // local_ranks - 1, 1)
-    if stats.stream and not stats.sharded and stats.workers < 2:
-        return "raise num_workers, and wrap its dataset in shard() unless that splits itself"
-    if stats.workers < room:
-        return f"raise num_workers, up to {room}" if room > 1 else "set num_workers=1"
-    if stats.stream or options.threads:
-        return "raise num_workers, or make samples cheaper to load"
-    return "if samples wait on storage, set DataOptions(threads=16)"
+    return advice_for_wait(stats, options, local_ranks)

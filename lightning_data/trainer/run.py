@@ -19,6 +19,7 @@ from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
 from lightning_data.trainer.seed_source import SeedSource
+from lightning_data.workers.config import Tuning
 from lightning_data.workers.transport.cuda import CudaFeed
 
 
@@ -45,6 +46,7 @@ class Run:
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, Any] = field(default_factory=dict)
+    tuning: dict[str, Tuning] = field(default_factory=dict)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
@@ -76,7 +78,7 @@ class Run:
         self.ranks.close()
 
     def _watched(self) -> list[Watched]:
-        return [(each.context.stats, each.waiting_for) for stage in [*self.runners.values()] for each in stage.loaders]
+        return [each for runner in [*self.runners.values()] for each in runner.watched()]
 
     def context(self, stage: Stage, name: str, index: int, place: Placement, pad: bool, **details: Any) -> Context:
         """Returns the context of a stage's loader. Without ``pad``, each sample comes once."""
@@ -92,6 +94,7 @@ class Run:
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             sampler_progress=self.sampler_progress,
+            tuning=self.tuning,
             warned=self.warned,
             distributed=place.distributed,
             feed=self.feed,

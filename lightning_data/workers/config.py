@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.auto.tuner import Tuner
 from lightning_data.workers.bad_samples.log import BadSampleLog
 from lightning_data.workers.bad_samples.replacing import Refill, Repair
 from lightning_data.workers.processes.stopped_pools import StoppedPools
 from lightning_data.workers.transport.cuda import CudaFeed
 
 EpochCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a call of `set_epoch`
+
+
+class Tuning(NamedTuple):
+    """What ``auto_workers`` knows of one loader."""
+
+    tuner: Tuner
+    local_ranks: int
+    order_is_computed: bool = False  # so no sampler runs, and it does not matter how far the order is read
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class WorkerConfig:
     static: bool = False  # workers that we keep would load what new ones do
     feed: CudaFeed | None = None
     bad_samples: BadSampleLog | None = None  # None unless `max_bad_samples` covers the loader
+    tuning: Tuning | None = None  # None unless `auto_workers` covers the loader
     caller: Caller = TRAINER
     stopped_pools: StoppedPools = field(default_factory=StoppedPools)
 

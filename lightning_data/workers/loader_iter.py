@@ -6,6 +6,7 @@ from typing import Any
 from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
 
+from lightning_data.report.long_waits import Awaited
 from lightning_data.workers.config import Delivery, LoaderPass, WorkerConfig
 from lightning_data.workers.lifetime import Lifetime, choose_lifetime
 from lightning_data.workers.server import RequestsOf, Server
@@ -83,8 +84,11 @@ class RankLoaderIter(LoaderIterator):
                     raise
                 self._due = True
 
-    def waiting_for(self) -> str:
-        """Names the batch that comes next, for a message."""
+    def waiting_for(self) -> Awaited:
+        """Names the batch that comes next, and shows where its worker is. Another thread may call it."""
+        return Awaited(self._next_batch_name(), self._server.where_stuck())
+
+    def _next_batch_name(self) -> str:
         return f"batch {self._num_yielded}"
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:

@@ -46,10 +46,10 @@ class PinningThread(threading.Thread):
 
     def _pin_next(self) -> None:
         try:
-            ticket, result = self._answers.get(timeout=_LOOK_EVERY)
+            ticket, result, load = self._answers.get(timeout=_LOOK_EVERY)
         except queue.Empty:
             return
-        self._pinned.put((ticket, pin_memory(result)))
+        self._pinned.put((ticket, pin_memory(result), load))
 
     def get(self, timeout: float) -> Any:
         """Returns the next pinned answer, as the workers' queue would, or raises what has ended the thread."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_data.report.stats import Load
+from lightning_data.report.stopwatch import Crowding
 from lightning_data.workers.config import FetchRequest, LoaderPass, WorkerConfig
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.lifetime import Lifetime
@@ -31,10 +33,12 @@ class PoolServer(Server):
         self._loader, self._make_fetcher, self._config, self._lifetime = loader, make_fetcher, config, lifetime
         self._pool: Pool | None = None
         self._taken = 0  # results of this pass, which tells new workers whose turn it is
+        self._crowding = Crowding(config.stats)
 
     def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         self.pending.clear()
         self._loader_pass, self._requests, self._taken = loader_pass, requests, 0
+        self._crowding.forget()
         if self._pool is not None and self._pool.failed:
             return
         if self._pool is None or self._lifetime is Lifetime.ONE_PASS:
@@ -46,10 +50,12 @@ class PoolServer(Server):
     def go_on(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         """Keeps the pending requests, and lets these follow them."""
         self._loader_pass, self._requests = loader_pass, requests
+        self._crowding.forget()
         if self._pool is not None and not self._pool.failed:
             self._fill(self._pool)
 
     def take(self) -> tuple[FetchRequest, Any]:
+        self._crowding.step_ended()
         if self._pool is not None and self._pool.failed:
             self._start_pool()
         if (pool := self._pool) is None or not self.pending:
@@ -68,7 +74,16 @@ class PoolServer(Server):
         self._taken = self._taken + 1 if request.settings is None else 1
         if isinstance(result, Failure):
             result.reraise()
+        self._count_loads(pool)
+        self._crowding.step_begins()
         return request, result
+
+    def _count_loads(self, pool: Pool) -> list[Load]:
+        """Enters what the workers have timed since the last call in the counters, and returns it."""
+        loads, pool.loads = pool.loads, []
+        for load in loads:
+            self._config.stats.add_load(load)
+        return loads
 
     def _fill(self, pool: Pool) -> bool:
         """Sends as many requests as the pool takes. Returns False if they have run out."""
@@ -81,14 +96,18 @@ class PoolServer(Server):
 
     def _start_pool(self) -> None:
         self._stop_pool()
-        receiver = self._config.stopped_pools.wait()
-        if sys.platform == "linux":
-            receiver = receiver or Receiver(self._config.feed)
-        self._pool = Pool(self._new_job(), self._pool_settings(), receiver)
-        self._pool.begin_pass(self._loader_pass.settings, self._taken)
+        self._pool = self._new_pool(self._loader.num_workers)
         for request in self.pending:
             self._pool.send(request)
         self._fill(self._pool)
+
+    def _new_pool(self, workers: int) -> Pool:
+        receiver = self._config.stopped_pools.wait()
+        if sys.platform == "linux":
+            receiver = receiver or Receiver(self._config.feed)
+        pool = Pool(self._new_job(), self._pool_settings(workers), receiver)
+        pool.begin_pass(self._loader_pass.settings, self._taken)
+        return pool
 
     def _new_job(self) -> WorkerJob:
         init, wrap_init = self._loader.worker_init_fn, self._config.wrap_init
@@ -100,11 +119,11 @@ class PoolServer(Server):
             [] if shares_offsets else read_only_files(),
         )
 
-    def _pool_settings(self) -> PoolSettings:
+    def _pool_settings(self, workers: int) -> PoolSettings:
         loader, settings, fast_paths = self._loader, self._loader_pass.settings, self._config.options.fast_paths
         return PoolSettings(
             context=worker_context(loader.multiprocessing_context, fast_paths),
-            workers=loader.num_workers,
+            workers=workers,
             seed=settings.lasting_seed if self._lifetime is Lifetime.PERSISTENT else settings.seed,
             prefetch=loader.prefetch_factor or 2,
             timeout=loader.timeout,
@@ -126,3 +145,6 @@ class PoolServer(Server):
 
     def processes(self) -> list[Any]:
         return [] if self._pool is None else self._pool.processes
+
+    def where_stuck(self) -> str:
+        return "" if (pool := self._pool) is None else pool.where_stuck()

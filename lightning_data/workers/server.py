@@ -12,6 +12,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_data.report.stats import Load
+from lightning_data.report.stopwatch import Stopwatch
 from lightning_data.workers.config import FetchRequest, LoaderPass, PassSettings, WorkerConfig
 from lightning_data.workers.fetchers import Fetcher
 from lightning_data.workers.pinning import can_pin
@@ -48,6 +50,10 @@ class Server(ABC):
     def processes(self) -> list[Any]:
         return []
 
+    def where_stuck(self) -> str:
+        """Returns what a message can say of where the worker is that has the next batch."""
+        return ""
+
 
 class ServerWrapper(Server):
     """Passes every call on. A subclass overrides those that it has a part in."""
@@ -67,12 +73,23 @@ class ServerWrapper(Server):
     def processes(self) -> list[Any]:
         return self.inner.processes()
 
+    def where_stuck(self) -> str:
+        return self.inner.where_stuck()
+
 
 class InlineServer(Server):
     """Loads each batch in the rank itself, when it is asked for."""
 
-    def __init__(self, loader: DataLoader[Any], make_fetcher: MakeFetcher) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        make_fetcher: MakeFetcher,
+        config: WorkerConfig,
+        on_load: Callable[[Load], None] | None = None,
+    ) -> None:
         self.pending = deque()
+        self._stats, self._on_load = config.stats, on_load
+        self._stopwatch = Stopwatch(all_threads=config.options.threads > 0)  # the rank has other threads that spin
         self._loader, self._make_fetcher = loader, make_fetcher
         self._requests: Iterator[FetchRequest] = iter(())
         self._fetcher: Fetcher | None = None
@@ -86,10 +103,16 @@ class InlineServer(Server):
         if self._fetcher is None:
             raise StopIteration
         self.pending.append(request := next(self._requests))
+        if timed := self._stopwatch.is_due():
+            self._stopwatch.start()
         try:
             result = self._fetcher.fetch(request)
         finally:
             self.pending.clear()
+        if timed:
+            self._stats.add_load(load := self._stopwatch.stop())
+            if self._on_load is not None:
+                self._on_load(load)
         return request, pin_memory(result) if self._pins else result
 
     def stop(self) -> None:

@@ -35,7 +35,7 @@ class StreamLoaderIter(RankLoaderIter):
             persistent=self.lifetime is Lifetime.PERSISTENT,
         )
         if not loader.num_workers:
-            return ReadStream(InlineServer(loader, make_fetcher), config.name, 0), _requests
+            return ReadStream(InlineServer(loader, make_fetcher, config), config.name, 0), _requests
         server = ReadStream(PoolServer(loader, make_fetcher, config, self.lifetime), config.name, loader.num_workers)
         return ReplaceDeadWorkers(server, config), _requests
 
@@ -73,7 +73,7 @@ class ReadStream(ServerWrapper):
         except WorkerDiedError as death:
             death.request, death.where = None, f" before batch {self._delivered} of the stream"
             if isinstance(death, WorkerTimeoutError):  # as in torch, since reading it all again would only take longer
-                raise RuntimeError(f"In {self._name}, {death}{death.where}. {death.cure}") from death
+                raise RuntimeError(f"In {self._name}, {death}{death.where}. {death.cure}{death.stuck}") from death
             self._read_from_start(_requests(self._loader_pass))
             raise
         if self._workers and not self._delivered:

@@ -8,7 +8,7 @@ import torch
 
 from lightning_data import share
 from lightning_data.memory import segment
-from lightning_data.memory.cgroups import room_in_cgroups
+from lightning_data.memory.cgroups import cores_in_cgroups, room_in_cgroups
 
 MIB = 2**20
 CACHE = 900 * MIB
@@ -108,3 +108,12 @@ def test_share_refuses_what_would_get_the_job_killed(monkeypatch):
     assert len(share(torch.zeros, 2**18)) == 2**18
     with pytest.raises(MemoryError, match="8 MiB more are needed and 4 MiB are free"):
         share(torch.zeros, 2**21)
+
+
+def test_quotas_of_cores_are_read_from_each_group_that_has_one():
+    write("two/job/task", {"cpu.max": "max 100000"})
+    write("two/job", {"cpu.max": "250000 100000"})
+    assert cores_in_cgroups(process("0::/job/task", ("cgroup2", "/", "two"))) == [2.5]
+    write("one/job", {"cpu.cfs_quota_us": 150000, "cpu.cfs_period_us": 50000})
+    write("one", {"cpu.cfs_quota_us": -1, "cpu.cfs_period_us": 100000})
+    assert cores_in_cgroups(process("2:cpu,cpuacct:/job", ("cgroup", "/", "one"))) == [3]

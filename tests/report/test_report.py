@@ -33,12 +33,14 @@ def test_the_report_covers_each_stage_and_reaches_the_launcher_and_the_logger():
         ("test", 0, "by samples", 2, 0),
     ]
     fast, slow = rows[0]["wait_share"]
-    assert fast < slow <= 1 and "num_workers" in rows[0]["advice"]
+    assert fast < slow <= 1 and "auto_workers" in rows[0]["advice"]
     assert len(str(run.data_report()).splitlines()) == 5
     assert fast < float(logged["data_wait_share"]) <= 1
 
 
-@pytest.mark.parametrize(("slow", "advice"), [("start", "static_datasets=True"), ("samples", "num_workers|threads")])
+@pytest.mark.parametrize(
+    ("slow", "advice"), [("start", "static_datasets=True"), ("samples", "samples wait: .*auto_workers")]
+)
 def test_a_slow_start_is_told_from_slow_samples(slow, advice):
     class Slow(Ids):
         def __getitem__(self, i):

@@ -63,7 +63,7 @@ def ours(loader):
     ("more", "method"), [(1, "fork"), (3, "fork"), pytest.param(1, "spawn", marks=pytest.mark.slow)]
 )
 def test_it_grows_while_requests_are_out_and_new_workers_learn_of_the_pass(more, method):
-    pool = new_pool(Signed(99), method=method, workers=1, most_workers=4)
+    pool = new_pool(Signed(99), method=method, workers=1, most_ahead=16)
     pool.send(FetchRequest([50], 0, 0, PassSettings(epoch_calls=[((7,), {})])))
     pool.grow(more)
     assert pool.receive()[0, -1].tolist() == [50, 0, 7]
@@ -78,12 +78,32 @@ def test_requests_can_go_to_free_workers_and_results_keep_their_order():
             assert i or poll(Path("go").exists, 60)
             return super().__getitem__(i)
 
-    pool = new_pool(Stalls(6), workers=2, prefetch=3, in_turn=False)
+    pool = new_pool(Stalls(6), workers=2, prefetch=3, tuned=True)
     for i in range(6):
         pool.send(FetchRequest([i], 0, i))
-        assert poll(lambda i=i: not pool.has_all() and len(pool._arrived) == i, 60)
+    assert poll(lambda: not pool.has_all() and len(pool._arrived) == 5, 60)
     Path("go").touch()
-    assert [pool.receive()[0, -1, :2].tolist() for _ in range(6)] == [[0, 0], *([i, 1] for i in range(1, 6))]
+    rows = [pool.receive()[0, -1, :2].tolist() for _ in range(6)]
+    assert rows[1:] == [[i, 1 - rows[0][1]] for i in range(1, 6)] and rows[0][0] == 0
+    pool.stop()
+
+
+def test_a_worker_that_joins_gets_the_settings_of_each_pass_that_is_under_way():
+    class HoldsFirstWorker(Signed):
+        def __getitem__(self, i):
+            Path("held").touch()
+            assert get_worker_info().id or poll(Path("go").exists, 60)
+            return super().__getitem__(i)
+
+    pool = new_pool(HoldsFirstWorker(4), workers=1, tuned=True, most_ahead=4)
+    for i, epoch in enumerate([7, None, 8, None]):
+        pool.send(FetchRequest([i], 0, i, epoch and PassSettings(epoch_calls=[((epoch,), {})])))
+    assert poll(Path("held").exists, 60)
+    pool.grow(1)
+    assert poll(lambda: not pool.has_all() and len(pool._arrived) == 3, 60)
+    Path("go").touch()
+    assert [pool.receive()[0, -1].tolist() for _ in range(4)] == [[0, 0, 7], [1, 1, 7], [2, 1, 8], [3, 1, 8]]
+    assert [load.size >= 3 * 8 * 2**15 for load in pool.loads] == [True] * 4
     pool.stop()
 
 

@@ -38,6 +38,7 @@ class EpochLoopMixin(EpochLoopBase):
     _step: Any = None
     stopper_states: dict[str, Any] | None = None  # of `EarlyStopping`, before it ran inside this accumulation window
     _numbered = False  # `_step` takes `batch_idx`
+    _wait_logged_at = 0.0, 0.0  # the seconds waited by then, and the time
 
     def run(self, data_fetcher: Any) -> None:
         adapter, trainer = adapter_of(self.trainer), self.trainer
@@ -47,6 +48,7 @@ class EpochLoopMixin(EpochLoopBase):
         self._preemption = preemption_of(adapter)
         self._tracker, self._validated_at, started = fit.tracker, -1, perf_counter()
         before = sum(each.waited for each in stats), stats[0].elapsed
+        self._wait_logged_at = before[0], started
         try:
             with saving_after_module_hook(adapter):
                 super().run(data_fetcher)
@@ -70,6 +72,17 @@ class EpochLoopMixin(EpochLoopBase):
             restorer.after_empty_epoch()
         else:
             self._log_wait(wait_share(sum(each.waited for each in stats) - before[0], stats[0].elapsed - before[1]))
+
+    def _log_wait_inside_epoch(self) -> None:
+        """Logs the share since the last time, in a run that has no epochs to speak of. The end of one logs its own."""
+        trainer, adapter = self.trainer, adapter_of(self.trainer)
+        has_epochs = (trainer.max_epochs or 0) > 1 and trainer.max_steps < 0
+        if has_epochs and fit_loop_of(adapter).max_batches < math.inf:
+            return
+        if not self.batch_progress.is_last_batch and self.global_step != trainer.max_steps:
+            waited, now = sum(each.waited for each in adapter.run.stats_of("train")), perf_counter()
+            before, self._wait_logged_at = self._wait_logged_at, (waited, now)
+            self._log_wait(wait_share(waited - before[0], now - before[1]))
 
     def _log_wait(self, share: float) -> None:
         wanted = adapter_of(self.trainer).run.options.log_wait_share
@@ -156,6 +169,9 @@ class EpochLoopMixin(EpochLoopBase):
             super().on_advance_end(data_fetcher)
         finally:
             self._tracker.step_ended(counted=self._batches_that_stepped > logged)
+        every = vars(self.trainer)["log_every_n_steps"]
+        if every and self._batches_that_stepped > logged and self._batches_that_stepped % every == 0:
+            self._log_wait_inside_epoch()
         if not self._is_training_done and not self._tracker.inside_window():  # or the epoch's end comes first
             self._preemption.between_steps()
 

@@ -17,11 +17,12 @@ class WorkerDiedError(RuntimeError):
         " `num_workers=0`."
     )
 
-    def __init__(self, what: str, workers: int, request: FetchRequest | None, sample: int) -> None:
+    def __init__(self, what: str, workers: int, request: FetchRequest | None, sample: int, stuck: str = "") -> None:
         super().__init__(what or "a batch could not be read from its worker (try `DataOptions(fast_paths=False)`)")
         self.workers = workers  # how many
         self.request, self.sample = request, sample  # see `WorkerStatus`
         self.where = ""  # in words, if no request is to blame
+        self.stuck = stuck  # what a message adds after a time-out, to show where the worker was
 
     def place(self) -> str:
         if (request := self.request) is None:
@@ -52,9 +53,10 @@ class DeathCount:
         finding = f"In {self._config.name}, {death}{death.place()}"
         if self._counts[death.place()] >= _TRIES:
             advice = "" if death.request is None else self._config.bad_samples_advice
-            raise RuntimeError(f"{finding}, {_TRIES} times in a row. {death.cure} {advice}".rstrip()) from death
+            message = f"{finding}, {_TRIES} times in a row. {death.cure} {advice}".rstrip()
+            raise RuntimeError(message + death.stuck) from death
         self._config.stats.replaced += max(death.workers, 1)
-        return f"{finding}. New workers are fetching the lost batches again."
+        return f"{finding}. New workers are fetching the lost batches again.{death.stuck}"
 
     def forget(self, place: str) -> None:
         self._counts.pop(place, None)

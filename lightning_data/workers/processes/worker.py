@@ -7,19 +7,23 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lightning_data.objects.pickling import UnpicklableError
+from lightning_data.report.stopwatch import Stopwatch
 from lightning_data.workers.config import FetchRequest
 from lightning_data.workers.errors import Failure
 from lightning_data.workers.fetchers import Fetcher
 from lightning_data.workers.processes.forking import end_with_parent
+from lightning_data.workers.processes.native_threads import use_one_native_thread
 from lightning_data.workers.processes.open_files import Offsets, reopen
 from lightning_data.workers.processes.shipping import Shipper, arrive
 from lightning_data.workers.processes.sigterm import outlive_sigterm
+from lightning_data.workers.processes.sizes import bytes_in
+from lightning_data.workers.processes.stacks import answer_with_stacks
 from lightning_data.workers.torch_names import WorkerInfo, explain_crashes, numpy_seed, worker_module
 from lightning_data.workers.transport.messages import Route, Sender
 
@@ -33,6 +37,7 @@ class WorkerStatus(ctypes.Structure):
         ("ticket", ctypes.c_int64),  # of the request that it is loading, or IDLE
         ("sample", ctypes.c_int64),  # which sample it is loading, if its fetcher says so, or IDLE
         ("progress", ctypes.c_int64),  # whenever its fetcher changes this, the loader's `timeout` starts again
+        ("pid", ctypes.c_int64),  # 0 until it can show its stack, and in a worker that is a thread
         ("stopping", ctypes.c_bool),  # the rank wants no more batches
     ]
 
@@ -94,33 +99,61 @@ def _rebuild(data: bytes, environment: dict[str, str]) -> WorkerJob:
     return job
 
 
+class Queues(NamedTuple):
+    own: Any  # has its requests, or only the settings of each pass if there is a shared one
+    shared: Any  # from which any free worker takes the next request, or None
+    answers: Any  # of all workers
+    stacks: Any  # the writing end of a `StackPipe`
+
+
 @dataclass(eq=False)
 class Worker:
-    """One worker of a pool. It answers each request with a batch or a `Failure`, until it gets None."""
+    """One worker of a pool. It answers each request with a batch or a `Failure`, until it gets None.
+
+    It times a batch now and then. In a tuned pool, whose workers share their requests, it times and weighs each, and
+    has one native thread.
+    """
 
     job: WorkerJob
     number: int
     count: int  # of the pool's workers
     seed: int
-    requests: Any  # a queue of its own
-    answers: Any  # the queue of all workers
+    queues: Queues
     status: WorkerStatus
     route: Route | None  # for its batches, unless they go by torch's transport
     _sender: Sender | None = None
     _failed_start: Failure | None = None
+    _first: bool = True  # it has yet to load a batch
+    _pass: int = 0  # the number of the latest pass that it has read of, in a tuned pool
 
     def run(self) -> None:
         with suppress(KeyboardInterrupt):  # the rank gets it too
             self._start()
-            while (message := self.requests.get()) is not None:
+            while (message := self._next_message()) is not None:
                 if not self.status.stopping:
                     self._answer(*message)
-        self.answers.cancel_join_thread()  # nobody will read what is left
+        self.queues.answers.cancel_join_thread()  # nobody will read what is left
+
+    def _next_message(self) -> Any:
+        if self.queues.shared is None:
+            return self.queues.own.get()
+        if (message := self.queues.shared.get()) is None:
+            return None
+        ticket, request, number = message
+        while self._pass < number:
+            self._pass, settings = self.queues.own.get()
+            request = request._replace(settings=settings)
+        return ticket, request
 
     def _start(self) -> None:
         fetcher = self.job.fetcher
-        if self.job.enter_process(self.number):
-            fetcher.status = self.status
+        in_process = self.job.enter_process(self.number)
+        self._stopwatch = Stopwatch(all_threads=in_process)
+        if in_process:
+            answer_with_stacks(self.queues.stacks)
+            fetcher.status, self.status.pid = self.status, os.getpid()
+            if self.queues.shared is not None:
+                use_one_native_thread()
             if self.route is not None:
                 self._sender = Sender(self.route)
                 fetcher.faster_collate = self._sender.faster(fetcher.collate_fn)
@@ -132,13 +165,18 @@ class Worker:
             self._failed_start = Failure(error, self.number)
 
     def _answer(self, ticket: int, request: FetchRequest) -> None:
-        self.status.ticket = ticket
+        self.status.ticket, tuned, size = ticket, self.queues.shared is not None, 0
+        if timed := tuned or self._stopwatch.is_due():
+            self._stopwatch.start()
         try:
-            result = self._pack(self._failed_start or self.job.fetch(request))
+            result = self._failed_start or self.job.fetch(request)
+            size = bytes_in(result) if tuned else 0
+            result = self._pack(result)
         except Exception as error:
             result = self._pack(Failure(error, self.number))
-        self.status.ticket = IDLE
-        self.answers.put((ticket, result))
+        load = (*self._stopwatch.stop()[:2], size, self._first) if timed else None  # a plain tuple is shorter to send
+        self.status.ticket, self._first = IDLE, False
+        self.queues.answers.put((ticket, result, load))
 
     def _pack(self, result: Any) -> Any:
         return result if self._sender is None else self._sender.pack(result)

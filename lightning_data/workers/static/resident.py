@@ -1,6 +1,7 @@
 """The iterator over a `TensorDataset` that has been moved to the GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ def resident_iterator(
         return None
     moved = shallow_copy(loader)
     vars(moved).update(dataset=dataset, num_workers=0, pin_memory=False)
-    return _ResidentLoaderIter(moved, config, next_pass, static=True)
+    return _ResidentLoaderIter(moved, replace(config, tuning=None), next_pass, static=True)
 
 
 class _ResidentLoaderIter(IndexedLoaderIter):
