@@ -12,12 +12,13 @@ from benchmarks.costs import costs, kept, plumbing
 from benchmarks.epochs import epochs
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
+from benchmarks.workers import advice, tuning
 from benchmarks.workloads import WORKLOADS
 
 SCALE = {
     each.__name__: each
     for each in (agreement, memory, growth, seek, restart, costs, kept, plumbing, epochs, mixing, first_batch, lengths)
-}
+} | {"tuning": tuning, "advice": advice}
 
 
 def spread(values):

@@ -40,6 +40,7 @@ class Load(NamedTuple):
 
     seconds: float
     computing: float  # the part of them spent on a core, or waiting for one
+    on_core: float = 0.0  # seconds on cores, of all its threads together
     size: int = 0  # bytes, if they were asked for
     first: bool = False  # of its worker, which may have imported or connected as well
 
@@ -75,6 +76,7 @@ class LoaderStats:
     elapsed: float = 0.0
     loading: float = 0.0  # seconds, of the batches that were timed
     computing: float = 0.0  # see `Load`
+    on_core: float = 0.0
     tunable: bool = False  # `auto_workers` applies to it, if it is set
     threadable: bool = False  # likewise `threads`
     cacheable: bool = False  # `cache` could save it work
@@ -88,7 +90,9 @@ class LoaderStats:
         return self.computing > COMPUTES * self.loading
 
     def add_load(self, load: Load) -> None:
-        self.loading, self.computing = self.loading + load.seconds, self.computing + load.computing
+        self.loading += load.seconds
+        self.computing += load.computing
+        self.on_core += load.on_core
 
     def mixes(self, sizes: Mapping[Any, int | None]) -> None:
         """Starts counting the samples of these sources. The counts go on if a reload gives the same sources."""

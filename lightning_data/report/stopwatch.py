@@ -9,8 +9,8 @@ import time
 from lightning_data.report.stats import Load, LoaderStats
 
 _RARELY = 500  # times as long as a measurement takes lies between two of them
-_WORTH_A_LOOK = 0.002  # seconds that workers have computed
-_RECENT = 1.0  # seconds of their computing that can still have held the rank up
+_WORTH_A_LOOK = 0.002  # seconds that workers have had a core
+_RECENT = 1.0  # seconds of those that can still have held the rank up
 
 
 def runnable_seconds(task: str = "thread-self") -> float:
@@ -25,59 +25,61 @@ def runnable_seconds(task: str = "thread-self") -> float:
         return 0.0
 
 
-def _computed_by_thread() -> float:
-    return time.thread_time() + runnable_seconds() + sum(os.times()[2:4])  # the last are programs that it has run
-
-
-def _computed_by_process() -> float:
+def _clocks(all_threads: bool) -> tuple[float, float]:
+    """Returns the seconds spent on a core so far, also by programs that were run, and those spent waiting for one."""
+    children = sum(os.times()[2:4])
+    if not all_threads:
+        return time.thread_time() + children, runnable_seconds()
     try:
         threads = os.listdir("/proc/self/task")
     except OSError:
         threads = []
-    return time.process_time() + sum(runnable_seconds(f"self/task/{each}") for each in threads) + sum(os.times()[2:4])
+    return time.process_time() + children, sum(runnable_seconds(f"self/task/{each}") for each in threads)
 
 
 class Stopwatch:
     """Times the loading of a batch. Its user asks `is_due` first, which keeps the cost under a 500th of the time."""
 
     def __init__(self, all_threads: bool) -> None:
-        self._computed = _computed_by_process if all_threads else _computed_by_thread
-        self._due = self._started = self._before = 0.0
+        self._all_threads, self._before = all_threads, (0.0, 0.0)
+        self._due = self._started = 0.0
 
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due
 
     def start(self) -> None:
         used = time.thread_time()
-        self._before = self._computed()
+        self._before = _clocks(self._all_threads)
         cost, self._started = time.thread_time() - used, time.perf_counter()
         self._due = self._started + _RARELY * 2 * min(cost, 0.001)  # some systems count in ticks
 
     def stop(self) -> Load:
         seconds = time.perf_counter() - self._started
-        return Load(seconds, min(max(self._computed() - self._before, 0.0), seconds))
+        now = _clocks(self._all_threads)
+        on_core, runnable = now[0] - self._before[0], max(now[1] - self._before[1], 0.0)  # a thread may have ended
+        return Load(seconds, min(on_core + runnable, seconds), on_core)
 
 
 class Crowding:
-    """Counts as a wait the time for which a step had no core, up to the time that the loader's workers computed.
+    """Counts as a wait the time for which a step had no core, up to the time that the loader's workers had one.
 
     Otherwise workers or threads that crowd the rank out would lower the wait share of a run that is no faster.
     """
 
     def __init__(self, stats: LoaderStats) -> None:
-        self._stats, self._explained = stats, stats.computing
+        self._stats, self._explained = stats, stats.on_core
         self._before: float | None = None
 
     def step_begins(self) -> None:
-        self._before = runnable_seconds() if self._stats.computing - self._explained > _WORTH_A_LOOK else None
+        self._before = runnable_seconds() if self._stats.on_core - self._explained > _WORTH_A_LOOK else None
 
     def step_ended(self) -> None:
         if self._before is not None:
             stats, lost, self._before = self._stats, max(runnable_seconds() - self._before, 0.0), None
-            self._explained = max(self._explained, stats.computing - _RECENT)
-            lost = min(lost, stats.computing - self._explained)
+            self._explained = max(self._explained, stats.on_core - _RECENT)
+            lost = min(lost, stats.on_core - self._explained)
             stats.waited, self._explained = stats.waited + lost, self._explained + lost
 
     def forget(self) -> None:
         """Leaves out the time between two passes."""
-        self._before, self._explained = None, self._stats.computing
+        self._before, self._explained = None, self._stats.on_core

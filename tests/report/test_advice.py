@@ -132,7 +132,7 @@ def test_a_step_that_workers_keep_from_its_core_counts_as_waiting_up_to_what_the
     clock = iter([1.0, 1.25, 2.0, 3.0])
     monkeypatch.setattr(stopwatch, "runnable_seconds", lambda: next(clock))
     crowding = stopwatch.Crowding(stats := LoaderStats())
-    stats.add_load(Load(1, 0.5))
+    stats.add_load(Load(1, 1, on_core=0.5))
     for waited in (0.25, 0.5, 0.5):
         crowding.step_begins()
         crowding.step_ended()

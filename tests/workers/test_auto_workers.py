@@ -169,7 +169,7 @@ def test_a_real_wait_brings_workers_inside_the_first_epoch(loop, monkeypatch):
     if loop == "plain":
         loader = DataConnector(options).prepare_dataloader(loader)
     else:
-        loader = setup_dataloaders(Fabric("cpu", devices=1), loader, data=options)
+        loader = setup_dataloaders(Fabric(accelerator="cpu", devices=1), loader, data=options)
     ids, pids = zip(*((int(i), int(pid)) for i, pid in loader), strict=True)
     assert list(ids) == list(range(40)) and pids[0] == os.getpid() and len(set(pids)) >= 3
 

@@ -25,14 +25,14 @@ def epoch(tuner, load, step=0.005, batches=400, room=AMPLE, tunes=True):
             under_way.append((done, each))
         done, each = under_way.pop(0) if workers else (now + load(number, 1).seconds, load(number, 1))
         waited, now = max(done - now, 0), max(done, now) + step
-        if tunes:
+        if tunes and number:  # the first batch follows no step
             tuner.loaded(each)
             tuner.stepped(waited, step, lambda: room)
     return now
 
 
-def waits(seconds, size=0):
-    return lambda number, workers: Load(seconds, 0.0001, size)
+def waits(seconds):
+    return lambda number, workers: Load(seconds, 0.0001)
 
 
 def computes(seconds, cores):
@@ -41,7 +41,7 @@ def computes(seconds, cores):
 
 def uneven(seed=0, size=0):
     slow = set(random.Random(seed).sample(range(400), 20))
-    return lambda number, workers: Load(0.2 if number in slow else 0.02, 0.0001, size)
+    return lambda number, workers: Load(0.2 if number in slow else 0.02, 0.0001, size=size)
 
 
 def best_fixed(load):

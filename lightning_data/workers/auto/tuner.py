@@ -20,7 +20,7 @@ _WORTH_A_START = 0.1  # seconds of waiting
 _SPARE = 1.5  # times the workers or batches that would just keep up
 _GROWTH = 4  # times the workers at most, in one decision
 _FASTEST_STEP = 0.0005  # seconds; receiving a batch takes about as long
-_EVIDENCE = 8  # loads, before workers are taken away or found useless
+_EVIDENCE = 8  # loads, before workers are taken away
 
 
 class Room(NamedTuple):
@@ -38,8 +38,9 @@ class Tuner:
         self.depth = 0  # batches of look-ahead that uneven loads ask for
         self.limit: Limit | None = None  # why there are fewer workers than the wait asks for
         self._loads: deque[Load] = deque(maxlen=MOST_AHEAD)  # the latest, with this number of workers
+        self._stale = 0  # loads to come that may have begun with another number
         self._steps, self._waited, self._stepped = 0, 0.0, 0.0  # of the open window
-        self._lost = 0.0  # seconds waited in the latest windows, while each had a noticeable wait
+        self._lost = 0.0  # seconds waited beyond what goes unnoticed; windows without a wait wear it down
         self._most_needed: int | None = None  # workers, in any window of this pass
         self._useless_from = math.inf  # a typical load this long shows that the latest workers have added nothing
 
@@ -50,7 +51,9 @@ class Tuner:
         self._most_needed = None
 
     def loaded(self, load: Load) -> None:
-        if not load.first:  # or new workers would seem to call for yet more
+        if self._stale:
+            self._stale -= 1
+        elif not load.first:  # or new workers would seem to call for yet more
             self._loads.append(load)
 
     def stepped(self, waited: float, step: float, room: Callable[[], Room]) -> bool:
@@ -59,18 +62,20 @@ class Tuner:
         seconds = self._waited + self._stepped
         if self._steps < _WINDOW_STEPS or seconds < _WINDOW_SECONDS or not self._loads:
             return False
-        noticeable = self._waited > max(_NOTICEABLE * seconds, SLOW_BATCH * self._steps / 2)
-        self._lost = self._lost + self._waited if noticeable else 0.0
-        self._decide(max(self._stepped / self._steps, _FASTEST_STEP), room)
+        excess = self._waited - max(_NOTICEABLE * seconds, _FASTEST_STEP * self._steps)
+        self._lost = max(self._lost + excess, 0.0)
+        step = max(self._stepped / self._steps, _FASTEST_STEP)
+        self._decide(step, excess > 0, room)
         self._steps, self._waited, self._stepped = 0, 0.0, 0.0
         return True
 
-    def _decide(self, step: float, room: Callable[[], Room]) -> None:
+    def _decide(self, step: float, has_waited: bool, room: Callable[[], Room]) -> None:
         load = fmean(each.seconds for each in self._loads)
         needed = max(math.ceil(_SPARE * load / step), 1)
         self._most_needed = max(self._most_needed or 0, needed)
-        waits = self._lost >= _WORTH_A_START and load >= SLOW_BATCH
-        if not waits and not self.workers:
+        waits = has_waited and load >= SLOW_BATCH
+        wants_more = waits and self._lost >= _WORTH_A_START and needed > self.workers
+        if not wants_more and not self.workers:
             return
         if waits:
             slowest = max(each.seconds for each in self._loads)
@@ -84,7 +89,7 @@ class Tuner:
         elif self.workers > self.cores and len(self._loads) >= _EVIDENCE and self._computing_share() >= COMPUTES:
             self.limit = Limit.CORES
             self._change_to(self.cores)
-        elif waits and needed > self.workers:
+        elif wants_more:
             self._grow(needed, memory)
 
     def _grow(self, needed: int, memory: Room) -> None:
@@ -100,7 +105,7 @@ class Tuner:
         self.limit = tightest if bounds[tightest] < needed else None
         # At least by half, so that few forks stop the rank, and so that the gain can be told from noise.
         wanted = min(max(needed, math.ceil(1.5 * self.workers)), _GROWTH * max(self.workers, 1), bounds[tightest])
-        if wanted > (before := self.workers) and len(self._loads) >= min(before, _EVIDENCE):
+        if wanted > (before := self.workers) and len(self._loads) >= before:
             self._change_to(wanted)
             if before:
                 self._useless_from = typical * (1 + 0.8 * (wanted / before - 1))
@@ -109,5 +114,6 @@ class Tuner:
         return sum(each.computing for each in self._loads) / (sum(each.seconds for each in self._loads) or 1.0)
 
     def _change_to(self, workers: int) -> None:
-        self.workers, self._lost, self._useless_from = workers, 0.0, math.inf
+        self._stale, self._lost, self._useless_from = 2 * self.workers, 0.0, math.inf
+        self.workers = workers
         self._loads.clear()

@@ -174,7 +174,7 @@ class Worker:
             result = self._pack(result)
         except Exception as error:
             result = self._pack(Failure(error, self.number))
-        load = (*self._stopwatch.stop()[:2], size, self._first) if timed else None  # a plain tuple is shorter to send
+        load = tuple(self._stopwatch.stop()._replace(size=size, first=self._first)) if timed else None  # sent short
         self.status.ticket, self._first = IDLE, False
         self.queues.answers.put((ticket, result, load))
 
