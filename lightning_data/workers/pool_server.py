@@ -20,7 +20,6 @@ from lightning_data.workers.processes.starting import worker_context
 from lightning_data.workers.processes.worker import WorkerJob
 from lightning_data.workers.server import MakeFetcher, Server
 from lightning_data.workers.static.renewal import RenewingJob
-from lightning_data.workers.transport.slabs import Receiver
 
 
 class PoolServer(Server):
@@ -65,6 +64,8 @@ class PoolServer(Server):
             ends_early = self._lifetime is Lifetime.ONE_PASS and self._config.options.fast_paths
             if not self._fill(pool) and ends_early and pool.has_all():
                 pool.stop_soon()  # so that the workers end while the last steps run
+            elif self._lifetime is not Lifetime.ONE_PASS:
+                pool.rest()  # if that was the pass's last batch
         except WorkerDiedError:
             raise
         except Exception:  # as in torch, an error of the sampler takes the place of a batch
@@ -102,9 +103,8 @@ class PoolServer(Server):
         self._fill(self._pool)
 
     def _new_pool(self, workers: int) -> Pool:
-        receiver = self._config.stopped_pools.wait()
-        if sys.platform == "linux":
-            receiver = receiver or Receiver(self._config.feed)
+        self._config.stopped_pools.wait()
+        receiver = self._config.stopped_pools.new_receiver(self._config.feed) if sys.platform == "linux" else None
         pool = Pool(self._new_job(), self._pool_settings(workers), receiver)
         pool.begin_pass(self._loader_pass.settings, self._taken)
         return pool

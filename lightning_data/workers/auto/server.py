@@ -81,6 +81,8 @@ class TunedServer(PoolServer):
         if isinstance(result, Failure):
             result.reraise()
         if self._pool is not None:
+            if not self.pending and self._lifetime is not Lifetime.ONE_PASS:
+                self._pool.rest()
             self._crowding.step_begins()
         self._stepping_since = perf_counter()
         return request, result

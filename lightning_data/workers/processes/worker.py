@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import random
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from lightning_data.workers.torch_names import WorkerInfo, explain_crashes, nump
 from lightning_data.workers.transport.messages import Route, Sender
 
 IDLE = -1
+WAKE = "wake"  # a message that makes a worker look at its status
+_LEAVE_TO_OTHERS = 0.02  # seconds in which the other workers of a shared queue can take theirs
 
 
 class WorkerStatus(ctypes.Structure):
@@ -38,6 +41,7 @@ class WorkerStatus(ctypes.Structure):
         ("sample", ctypes.c_int64),  # which sample it is loading, if its fetcher says so, or IDLE
         ("progress", ctypes.c_int64),  # whenever its fetcher changes this, the loader's `timeout` starts again
         ("pid", ctypes.c_int64),  # 0 until it can show its stack, and in a worker that is a thread
+        ("drops_slabs", ctypes.c_bool),  # the rank has forgotten them, so it must drop them before its next batch
         ("stopping", ctypes.c_bool),  # the rank wants no more batches
     ]
 
@@ -130,15 +134,21 @@ class Worker:
         with suppress(KeyboardInterrupt):  # the rank gets it too
             self._start()
             while (message := self._next_message()) is not None:
-                if not self.status.stopping:
-                    self._answer(*message)
+                if self.status.drops_slabs and self._sender is not None:
+                    self.status.drops_slabs = False
+                    self._sender.drop_slabs()
+                if message != WAKE:
+                    if not self.status.stopping:
+                        self._answer(*message)
+                elif self.queues.shared is not None:
+                    time.sleep(_LEAVE_TO_OTHERS)
         self.queues.answers.cancel_join_thread()  # nobody will read what is left
 
     def _next_message(self) -> Any:
         if self.queues.shared is None:
             return self.queues.own.get()
-        if (message := self.queues.shared.get()) is None:
-            return None
+        if (message := self.queues.shared.get()) is None or message == WAKE:
+            return message
         ticket, request, number = message
         while self._pass < number:
             self._pass, settings = self.queues.own.get()
