@@ -9,11 +9,13 @@ _THREADS = "DataOptions(threads=16) if the dataset is thread-safe and its random
 _CACHE = "wrap what decodes them in cache()"
 
 
-def advice_for_wait(stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
+def advice_for_wait(stats: LoaderStats, options: DataOptions, local_ranks: int, for_stream: str | None) -> str | None:
     """Returns the advice for a loader whose wait is long, or None if nothing is known to help."""
     if stats.starting > stats.waited / 2:  # more workers or threads would not help
         cures = stats.passes > 1 and not options.static_datasets
         return "if the data changes only through set_epoch, set DataOptions(static_datasets=True)" if cures else None
+    if for_stream is not None:
+        return for_stream
     cores = share_of_cores(local_ranks)
     if stats.stream and not stats.sharded and stats.workers < 2 and (cores > 1 or not stats.computes):
         return "raise num_workers, and wrap its dataset in shard() unless that splits itself"

@@ -9,6 +9,7 @@ import psutil
 from lightning_data.options import DataOptions
 from lightning_data.report.advice import advice_for_wait, notes_on_options
 from lightning_data.report.stats import SLOW_BATCH, LoaderStats, Split
+from lightning_data.report.stream_advice import in_place_of_more_workers
 
 _LONG_WAIT = 0.1  # share of the time
 _TIGHT_MEMORY = 90  # percent in use
@@ -120,16 +121,19 @@ def summarise(
     }
     if first.split is Split.SAME:
         row["repeated"] = sum(stats.samples for stats in replicas[:-1])
-    elif first.split in (Split.OFF, Split.DISAGREES):
+    elif first.split in (Split.OFF, Split.DISAGREES, Split.UNCHECKED):
         row["repeated"] = None  # only the user knows whether the ranks overlap
     if first.workers_repeat and row["repeated"] is not None:
         row["repeated"] = row["samples"] - (row["samples"] - row["repeated"]) // first.workers
     slowest = max((stats for _, stats in by_rank), key=lambda stats: stats.waited)
     row["notes"] += notes_on_options(slowest, options)
-    return {**row, "advice": _advice(row, slowest, options, local_ranks)}
+    for_stream = in_place_of_more_workers([stats for _, stats in by_rank])
+    return {**row, "advice": _advice(row, slowest, options, local_ranks, for_stream)}
 
 
-def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int) -> str | None:
+def _advice(
+    row: dict[str, Any], stats: LoaderStats, options: DataOptions, local_ranks: int, for_stream: str | None
+) -> str | None:
     if stats.split is Split.SAME or stats.workers_repeat:
         return "wrap its dataset in shard()"
     if row["bad_samples"]:
@@ -138,4 +142,4 @@ def _advice(row: dict[str, Any], stats: LoaderStats, options: DataOptions, local
         return "if memory ran short, build the dataset with share()"
     if max(row["wait_share"]) < _LONG_WAIT or stats.waited < SLOW_BATCH * stats.batches:
         return None
-    return advice_for_wait(stats, options, local_ranks)
+    return advice_for_wait(stats, options, local_ranks, for_stream)

@@ -108,7 +108,7 @@ def test_threads_on_computing_samples_get_a_note(cores):
 def test_only_what_can_help_this_loader_is_advised(cores, facts, options, told):
     cores(4)
     usual = {"workers": 4, "waited": 1, "loading": 1, "tunable": True, "threadable": True, "cacheable": True}
-    assert advice.advice_for_wait(LoaderStats(**usual | facts), DataOptions(**options), 1) == told
+    assert advice.advice_for_wait(LoaderStats(**usual | facts), DataOptions(**options), 1, None) == told
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells of runnable time")

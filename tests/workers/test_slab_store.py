@@ -34,9 +34,9 @@ def slab_of(batch):
     return slabs()[batch.data_ptr() - 64]
 
 
-def prepared(*datasets, **settings):
+def prepared(*datasets, auto_workers=False, **settings):
     gc.collect()  # the loaders of earlier tests share the store
-    connector = DataConnector()
+    connector = DataConnector({"auto_workers": auto_workers})
     return [connector.prepare_dataloader(DataLoader(each, num_workers=1, **settings), "val") for each in datasets]
 
 
@@ -92,11 +92,12 @@ def test_a_slab_that_a_stopping_worker_may_write_goes_to_no_other():
     assert not taken & written and kept[0].max() == 50
 
 
-def test_persistent_workers_keep_their_slabs_only_within_the_bound():
+@pytest.mark.parametrize("auto_workers", [False, True])
+def test_persistent_workers_keep_their_slabs_only_within_the_bound(auto_workers):
     def look(batch):
         return slab_of(batch), int(batch.max())
 
-    loaders = prepared(*(Pictures(1, n) for n in range(5)), persistent_workers=True)
+    loaders = prepared(*(Pictures(1, n) for n in range(5)), persistent_workers=True, auto_workers=auto_workers)
     rounds = [[each for loader in loaders for each in map(look, loader)] for _ in range(2)]
     assert [value for _, value in rounds[1]] == list(range(5)) and rounds[1][:2] == rounds[0][:2]
     made, processes = {slab for slab, _ in rounds[1]}, [os.getpid(), *(p.pid for p in psutil.Process().children())]
