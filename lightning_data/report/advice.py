@@ -49,7 +49,7 @@ def _cure_for_waiting(stats: LoaderStats, options: DataOptions) -> str | None:
 
 
 def _may_cache(stats: LoaderStats) -> bool:
-    return stats.cacheable and not any(topic.startswith("cache") for topic in stats.notes)
+    return stats.cacheable and not stats.caches
 
 
 def notes_on_options(stats: LoaderStats, options: DataOptions) -> list[str]:

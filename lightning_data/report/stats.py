@@ -1,11 +1,13 @@
 """One rank's counters for one loader. Iterators write them, the report reads them, and nothing is decided by them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from lightning_data.report.caches import CacheFigures
 
 COMPUTES = 0.75  # the share of loading from which samples count as computing
 SLOW_BATCH = 0.001  # seconds; a worker cannot deliver much faster
@@ -85,6 +87,7 @@ class LoaderStats:
     cacheable: bool = False  # `cache` could save it work
     limit: Limit | None = None
     sources: SourceCounts | None = None
+    caches: dict[str, Callable[[], CacheFigures]] = field(default_factory=dict)  # by their place in the loader
     bad_samples: list[Any] = field(default_factory=list)  # their indices
     notes: dict[str, str] = field(default_factory=dict)  # by topic, a sentence on what else the user should know
 
