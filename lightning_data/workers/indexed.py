@@ -66,7 +66,7 @@ class IndexedLoaderIter(RankLoaderIter):
 
 def _loads_singly(loader: DataLoader[Any]) -> bool:
     """Returns whether a batch has several samples, each of which comes from a call of its own."""
-    source = loader.dataset
+    source: Any = loader.dataset
     while is_torch_subset(source):
         source = source.dataset
     return loader.batch_sampler is not None and loader.batch_size != 1 and not getattr(source, "__getitems__", None)

@@ -21,7 +21,7 @@ def row_after_long_waits(loader, steps=100):
     for _ in zip(range(steps), loader, strict=False):
         pass
     stats = loader._loader.context.stats
-    stats.waited, stats.starting, stats.elapsed = 9.0, 0.0, 10.0
+    stats.waited, stats.starting, stats.elapsed, stats.computing = 9.0, 0.0, 10.0, 0.0
     return loader.data_report()[0]
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from pathlib import Path
 
 import psutil
@@ -11,9 +12,16 @@ from torch.utils.data import DataLoader
 
 from lightning_data import DataConnector
 from lightning_data.ranks.polling import poll
+from lightning_data.workers.transport import store
 from tests.kit import Ids, Validating, note, notes, seen, trainer
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
+
+
+@pytest.fixture(autouse=True)
+def own_store(monkeypatch):
+    """A loader that an earlier test's exception keeps alive would share its store, and the store's bound."""
+    monkeypatch.setattr(store, "_stores", weakref.WeakValueDictionary())
 
 
 class Pictures(Ids):

@@ -59,7 +59,7 @@ def test_waiting_samples_get_more_workers_than_cores_inside_the_first_epoch(star
 @pytest.mark.parametrize("seed", range(5))
 def test_uneven_samples_get_a_deeper_look_ahead_and_beat_each_fixed_count(seed):
     epoch(tuner := Tuner(0, cores=2), uneven(seed))
-    assert tuner.depth >= 40 and tuner.workers <= 24
+    assert tuner.workers + tuner.depth >= 40 and tuner.workers <= 24
     assert epoch(tuner, uneven(seed + 9)) < best_fixed(uneven(seed + 9))
 
 

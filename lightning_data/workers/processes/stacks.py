@@ -33,7 +33,8 @@ class StackPipe:
     """The pipe through which a pool's workers answer, one at a time."""
 
     def __init__(self) -> None:
-        self._reader, self.writer = (None, None) if _ASK is None else multiprocessing.Pipe(duplex=False)
+        ends: tuple[Any, Any] = (None, None) if _ASK is None else multiprocessing.Pipe(duplex=False)
+        self._reader, self.writer = ends
         self._lock = threading.Lock()  # the thread that warns of long waits asks too
 
     def ask(self, worker: int, pid: int) -> str:
