@@ -2,9 +2,10 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from lightning_data.loaders.epoch_calls import EpochCalls
+from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.layout import Tail
 from lightning_data.randomness.run_seeds import RunSeeds
@@ -37,7 +38,7 @@ class Context:
     seeds: RunSeeds = field(default_factory=RunSeeds)
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
-    sampler_progress: dict[str, Any] = field(default_factory=dict)  # by salt; see `SeededSampler._go_on_from`
+    sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
     tuning: dict[str, Tuning] = field(default_factory=dict)  # by salt, so that a reloaded loader keeps its workers
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
@@ -45,6 +46,17 @@ class Context:
     @property
     def pad(self) -> bool:
         return self.tail is Tail.PAD
+
+    @property
+    def mix_progress(self) -> MixProgress | None:
+        """How far training has come in this loader's `MixSampler`, if it has or had one."""
+        return self.sampler_progress.get(self.salt)
+
+    @property
+    def mixes_as_format_2(self) -> bool:
+        """Whether its run began under checkpoint format 2 with a mix. Evaluation follows the training loaders."""
+        own = [self.mix_progress] if self.stage == "train" else self.sampler_progress.values()
+        return any(each is not None and each.format_2 for each in own)
 
     @property
     def resume_cure(self) -> str:
