@@ -8,6 +8,7 @@ from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import TRAINER, Caller, DataOptions
 from lightning_data.order.layout import Tail
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
@@ -40,12 +41,18 @@ class Context:
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
     tuning: dict[str, Tuning] = field(default_factory=dict)  # by salt, so that a reloaded loader keeps its workers
+    draws: DrawLog = field(default_factory=DrawLog)
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def pad(self) -> bool:
         return self.tail is Tail.PAD
+
+    @property
+    def seeds_datasets(self) -> bool:
+        """Whether the generators that an indexable dataset holds are seeded for each batch."""
+        return self.stage == "train" and self.options.seed_dataset_generators
 
     @property
     def mix_progress(self) -> MixProgress | None:

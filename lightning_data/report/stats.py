@@ -35,6 +35,7 @@ class Limit(Enum):
     CORES = "the rank has no cores for more"
     MEMORY = "the rank has no memory for more"
     COUNT = "it starts no more"
+    STARTS = "more would take longer to start than they save in a pass"
     STORAGE = "more did not load faster"
 
 

@@ -12,6 +12,7 @@ from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.loaders.samplers.mix_progress import MixProgress
 from lightning_data.options import DataOptions
 from lightning_data.order.layout import Tail
+from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import CallState
 from lightning_data.ranks.base import Ranks
 from lightning_data.ranks.node import Node, on_node
@@ -48,6 +49,7 @@ class Run:
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, MixProgress] = field(default_factory=dict)
     tuning: dict[str, Tuning] = field(default_factory=dict)
+    draws: DrawLog = field(default_factory=DrawLog)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
@@ -96,6 +98,7 @@ class Run:
             epoch_calls=self.epoch_calls,
             sampler_progress=self.sampler_progress,
             tuning=self.tuning,
+            draws=self.draws,
             warned=self.warned,
             distributed=place.distributed,
             feed=self.feed,

@@ -91,12 +91,14 @@ class InlineServer(Server):
         self._stats, self._on_load = config.stats, on_load
         self._stopwatch = Stopwatch(all_threads=config.options.threads > 0)  # the rank has other threads that spin
         self._loader, self._make_fetcher = loader, make_fetcher
+        self._draws = config.draws
         self._requests: Iterator[FetchRequest] = iter(())
         self._fetcher: Fetcher | None = None
 
     def begin(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:
         self.stop()
         self._requests, self._fetcher = requests, self._make_fetcher(loader_pass.listeners, loader_pass.settings)
+        self._fetcher.draws = self._draws
         self._pins = self._loader.pin_memory and can_pin()
 
     def take(self) -> tuple[FetchRequest, Any]:

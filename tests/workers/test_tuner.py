@@ -106,6 +106,15 @@ def test_storage_that_more_workers_only_slow_down_gets_no_more():
     assert tuner.workers <= 16 and tuner.limit is Limit.STORAGE
 
 
+def test_short_passes_get_no_more_workers_than_repay_their_start():
+    tuner = Tuner(0, cores=2)
+    for _ in range(6):
+        epoch(tuner, waits(0.04), step=0.001, batches=30)
+    assert (tuner.workers, tuner.limit) == (7, Limit.STARTS)
+    epoch(tuner, waits(0.04), step=0.001, batches=3000)  # as a validation after the sanity check
+    assert tuner.workers >= 30
+
+
 def test_a_slow_first_batch_of_each_worker_calls_for_no_more():
     epoch(tuner := Tuner(8, cores=2), lambda number, _: Load(2, 0, first=True) if number < 8 else Load(0.02, 0))
     assert tuner.workers == 8

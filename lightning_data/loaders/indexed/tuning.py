@@ -19,13 +19,14 @@ def tuning_for(loader: DataLoader[Any], context: Context, order_is_computed: boo
     stats.tunable = obstacle is None
     if not context.options.auto_workers:
         return None
-    if context.salt not in context.tuning:
+    known = {} if context.own_loop else context.tuning  # the loaders that a hook prepares all have one salt
+    if context.salt not in known:
         share = share_of_machine(context.ranks, context.replicas)
-        context.tuning[context.salt] = Tuning(Tuner(loader.num_workers, share.cores), share.local_ranks)
+        known[context.salt] = Tuning(Tuner(loader.num_workers, share.cores), share.local_ranks)
     if obstacle is not None:
         stats.notes["workers"] = f"auto_workers leaves its workers as they are, since {obstacle}"
         return None
-    tuning = context.tuning[context.salt]
+    tuning = known[context.salt]
     if loader.num_workers and not tuning.tuner.workers:  # this dataset may rely on being in a worker
         tuning.tuner.workers = loader.num_workers
     stats.workers = tuning.tuner.workers
@@ -37,7 +38,6 @@ def _obstacle(loader: DataLoader[Any], context: Context) -> str | None:
         return f"{type(loader).__name__} runs them by itself"
     if multiprocessing.current_process().daemon:
         return "a daemonic process can start none"
-    seeded = context.stage == "train" and context.options.seed_dataset_generators
-    if not seeded and generators_in((loader.dataset, loader.collate_fn)):
+    if not context.seeds_datasets and generators_in((loader.dataset, loader.collate_fn)):
         return "it holds a generator that is not seeded for each batch, whose draws would depend on them"
     return None

@@ -5,6 +5,7 @@ slow batch if it holds as many batches as steps fit into the loading of that one
 """
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean, median
@@ -17,6 +18,7 @@ _MOST_WORKERS = 64  # unless the rank has more cores
 _WINDOW_STEPS, _WINDOW_SECONDS = 4, 0.1  # a decision needs both
 _NOTICEABLE = 0.03  # share of a window's time
 _WORTH_A_START = 0.1  # seconds of waiting
+_START = 0.025  # seconds that starting and ending a worker cost
 _SPARE = 1.5  # times the workers or batches that would just keep up
 _GROWTH = 4  # times the workers at most, in one decision
 _FASTEST_STEP = 0.0005  # seconds; receiving a batch takes about as long
@@ -41,14 +43,26 @@ class Tuner:
         self._stale = 0  # loads to come that may have begun with another number
         self._steps, self._waited, self._stepped = 0, 0.0, 0.0  # of the open window
         self._lost = 0.0  # seconds waited beyond what goes unnoticed; windows without a wait wear it down
+        self._given = workers
+        self._mean_load = 0.0  # at the latest decision
+        self._batches = self._longest = 0  # of this pass, and of the longest one after which the workers ended
         self._most_needed: int | None = None  # workers, in any window of this pass
         self._useless_from = math.inf  # a typical load this long shows that the latest workers have added nothing
 
     def begin_pass(self, new_workers: bool) -> None:
-        """Leaves out workers that the last pass was far from needing, if the workers start anew anyway."""
-        if new_workers and self._most_needed is not None and self.workers > 2 * self._most_needed:
-            self._change_to(2 * self._most_needed)
-        self._most_needed = None
+        """If the workers start anew, it leaves out those that the last pass was far from needing or repaying."""
+        self._longest = max(self._longest, self._batches) if new_workers else 0
+        most_needed, self._most_needed, self._batches = self._most_needed, None, 0
+        if new_workers and most_needed is not None:
+            if (enough := min(2 * most_needed, self._worth_starting())) < self.workers:
+                self._change_to(enough)
+
+    def _worth_starting(self) -> int:
+        """Returns the count at which starts and loading together take least, once a pass's length is known."""
+        if not self._longest:
+            return sys.maxsize
+        loading = max(self._longest, 2 * self._batches) * self._mean_load
+        return max(math.ceil(math.sqrt(loading / _START)), self._given, 1)
 
     def loaded(self, load: Load) -> None:
         if self._stale:
@@ -59,6 +73,7 @@ class Tuner:
     def stepped(self, waited: float, step: float, room: Callable[[], Room]) -> bool:
         """Notes the wait for a batch, and the loop's own time before it. Returns whether it has decided anew."""
         self._steps, self._waited, self._stepped = self._steps + 1, self._waited + waited, self._stepped + step
+        self._batches += 1
         seconds = self._waited + self._stepped
         if self._steps < _WINDOW_STEPS or seconds < _WINDOW_SECONDS or not self._loads:
             return False
@@ -70,7 +85,7 @@ class Tuner:
         return True
 
     def _decide(self, step: float, has_waited: bool, room: Callable[[], Room]) -> None:
-        load = fmean(each.seconds for each in self._loads)
+        load = self._mean_load = fmean(each.seconds for each in self._loads)
         needed = max(math.ceil(_SPARE * load / step), 1)
         self._most_needed = max(self._most_needed or 0, needed)
         waits = has_waited and load >= SLOW_BATCH
@@ -97,6 +112,7 @@ class Tuner:
         bounds = {
             Limit.CORES: self.cores if share >= COMPUTES else int(self.cores / max(share, 0.001)),
             Limit.MEMORY: memory.workers,
+            Limit.STARTS: self._worth_starting(),
             Limit.COUNT: max(_MOST_WORKERS, self.cores),
         }
         if self._useless_from <= typical < 3 * self._useless_from:  # beyond that, the data has changed
