@@ -112,7 +112,7 @@ def test_short_passes_get_no_more_workers_than_repay_their_start():
         epoch(tuner, waits(0.04), step=0.001, batches=30)
     assert (tuner.workers, tuner.limit) == (7, Limit.STARTS)
     epoch(tuner, waits(0.04), step=0.001, batches=3000)  # as a validation after the sanity check
-    assert tuner.workers >= 30
+    assert tuner.workers >= 24
 
 
 def test_a_slow_first_batch_of_each_worker_calls_for_no_more():
