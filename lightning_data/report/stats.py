@@ -44,7 +44,7 @@ class Load(NamedTuple):
 
     seconds: float
     computing: float  # the part of them spent on a core, or waiting for one
-    on_core: float = 0.0  # seconds on cores, of all its threads together
+    on_core: float = 0.0  # seconds that its worker has had a core since it last timed a batch
     size: int = 0  # bytes, if they were asked for
     first: bool = False  # of its worker, which may have imported or connected as well
 

@@ -9,8 +9,8 @@ import time
 from lightning_data.report.stats import Load, LoaderStats
 
 _RARELY = 500  # times as long as a measurement takes lies between two of them
-_WORTH_A_LOOK = 0.002  # seconds that workers have had a core
-_RECENT = 1.0  # seconds of those that can still have held the rank up
+_WORTH_A_LOOK = 0.002  # seconds from one batch to the next; a look takes a hundredth of that
+_RECENT = 1.0  # seconds that workers have had a core and that can still have held the rank up
 
 
 def runnable_seconds(task: str = "thread-self") -> float:
@@ -25,23 +25,23 @@ def runnable_seconds(task: str = "thread-self") -> float:
         return 0.0
 
 
-def _clocks(all_threads: bool) -> tuple[float, float]:
-    """Returns the seconds spent on a core so far, also by programs that were run, and those spent waiting for one."""
+def _computed(all_threads: bool) -> float:
+    """Returns the seconds spent so far on a core or waiting for one, with those of the programs that were run."""
     children = sum(os.times()[2:4])
     if not all_threads:
-        return time.thread_time() + children, runnable_seconds()
+        return time.thread_time() + runnable_seconds() + children
     try:
         threads = os.listdir("/proc/self/task")
     except OSError:
         threads = []
-    return time.process_time() + children, sum(runnable_seconds(f"self/task/{each}") for each in threads)
+    return time.process_time() + sum(runnable_seconds(f"self/task/{each}") for each in threads) + children
 
 
 class Stopwatch:
     """Times the loading of a batch. Its user asks `is_due` first, which keeps the cost under a 500th of the time."""
 
     def __init__(self, all_threads: bool) -> None:
-        self._all_threads, self._before = all_threads, (0.0, 0.0)
+        self._all_threads, self._before = all_threads, 0.0
         self._due = self._started = 0.0
 
     def is_due(self) -> bool:
@@ -49,15 +49,13 @@ class Stopwatch:
 
     def start(self) -> None:
         used = time.thread_time()
-        self._before = _clocks(self._all_threads)
+        self._before = _computed(self._all_threads)
         cost, self._started = time.thread_time() - used, time.perf_counter()
         self._due = self._started + _RARELY * 2 * min(cost, 0.001)  # some systems count in ticks
 
     def stop(self) -> Load:
         seconds = time.perf_counter() - self._started
-        now = _clocks(self._all_threads)
-        on_core, runnable = now[0] - self._before[0], max(now[1] - self._before[1], 0.0)  # a thread may have ended
-        return Load(seconds, min(on_core + runnable, seconds), on_core)
+        return Load(seconds, min(max(_computed(self._all_threads) - self._before, 0.0), seconds))
 
 
 class Crowding:
@@ -69,9 +67,12 @@ class Crowding:
     def __init__(self, stats: LoaderStats) -> None:
         self._stats, self._explained = stats, stats.on_core
         self._before: float | None = None
+        self._began = 0.0
 
     def step_begins(self) -> None:
-        self._before = runnable_seconds() if self._stats.on_core - self._explained > _WORTH_A_LOOK else None
+        last, self._began = self._began, time.perf_counter()
+        if self._began - last > _WORTH_A_LOOK and self._stats.on_core > self._explained:
+            self._before = runnable_seconds()
 
     def step_ended(self) -> None:
         if self._before is not None:

@@ -37,6 +37,7 @@ class IndexedLoaderIter(RankLoaderIter):
             threads=config.options.threads,
             home=threading.get_ident() if config.own_threads else None,
             advice=config.bad_samples_advice,
+            draws=config.draws,
         )
         config.stats.cacheable = gathering is None
         config.stats.threadable = gathering is None and _loads_singly(loader)

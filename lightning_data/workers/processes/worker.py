@@ -158,7 +158,7 @@ class Worker:
     def _start(self) -> None:
         fetcher = self.job.fetcher
         in_process = self.job.enter_process(self.number)
-        self._stopwatch = Stopwatch(all_threads=in_process)
+        self._stopwatch, self._on_core = Stopwatch(all_threads=in_process), time.process_time()
         if in_process:
             answer_with_stacks(self.queues.stacks)
             fetcher.status, self.status.pid = self.status, os.getpid()
@@ -184,9 +184,15 @@ class Worker:
             result = self._pack(result)
         except Exception as error:
             result = self._pack(Failure(error, self.number))
-        load = tuple(self._stopwatch.stop()._replace(size=size, first=self._first)) if timed else None  # sent short
+        load = self._timing(size) if timed else None
         self.status.ticket, self._first = IDLE, False
         self.queues.answers.put((ticket, result, load))
+
+    def _timing(self, size: int) -> tuple[Any, ...]:
+        """Returns the batch's `Load` as a plain tuple, which is shorter to send."""
+        load, before, self._on_core = self._stopwatch.stop(), self._on_core, time.process_time()
+        on_core = self._on_core - before if self.status.pid else 0.0  # a thread's time is the rank's own
+        return tuple(load._replace(on_core=on_core, size=size, first=self._first))
 
     def _pack(self, result: Any) -> Any:
         return result if self._sender is None else self._sender.pack(result)
