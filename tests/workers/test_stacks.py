@@ -47,14 +47,14 @@ def prepared(loader, **options):
 )
 def test_the_warning_of_a_time_out_shows_the_stack_and_names_spawn(how, options):
     with warnings.catch_warnings(), pytest.raises(UserWarning, match="timed out") as caught:
-        warnings.filterwarnings("error", ".*timed out")
+        warnings.filterwarnings("error", f"(?s).*in {how.__name__}")  # a slow start may time out first
         list(prepared(DataLoader(Stuck(how), num_workers=2, timeout=1), **options))
     text = str(caught.value)
     assert f"in {how.__name__}" in text and 'multiprocessing_context="spawn"' in text
     assert "pytest" not in text.replace("pytest-of", "") and "in watch" not in text
 
 
-@pytest.mark.parametrize(("method", "timeout"), [("fork", 1), pytest.param("spawn", 40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("method", "timeout"), [("fork", 2), pytest.param("spawn", 30, marks=pytest.mark.slow)])
 def test_so_does_the_error_which_names_spawn_only_after_a_fork(method, timeout):
     with pytest.raises(RuntimeError, match=r"(?s)timed out.*in __iter__\n.*in query_the_frame$") as caught:
         list(prepared(DataLoader(StuckStream(1), num_workers=1, timeout=timeout, multiprocessing_context=method)))
