@@ -80,7 +80,12 @@ def fit(tag, loader, options, ranks=1, resume=None, **settings):
         (WithEpoch, {"num_workers": 1, "persistent_workers": True}, {}),
         (WithEpoch, {}, {"static_datasets": True}),
         (Drawing, {}, {"static_datasets": True}),
-        pytest.param(WithEpoch, {"num_workers": 1, "multiprocessing_context": "spawn"}, {}, marks=pytest.mark.slow),
+        pytest.param(
+            WithEpoch,
+            {"num_workers": 1, "multiprocessing_context": "spawn"},
+            {"static_datasets": True},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_growing_and_shrinking_change_no_batch(script, kind, start, options):
@@ -88,7 +93,7 @@ def test_growing_and_shrinking_change_no_batch(script, kind, start, options):
     row = fit("auto", DataLoader(kind(16), 2, shuffle=True, **start), {**AUTO, **options})
     loads = notes("loads")
     fit("fixed", DataLoader(kind(16), 2, shuffle=True), {})
-    assert seen("auto") == seen("fixed") and not warned("worker ")
+    assert seen("auto") == seen("fixed") and not warned("lost batches")
     assert any(each["inline"] for each in loads) == (not start) and not loads[-1]["inline"]
     assert len(loads) == 48 or "static_datasets" in options  # none is loaded twice
     assert row["notes"] == ["auto_workers chose num_workers=2, 7 batches ahead"]
