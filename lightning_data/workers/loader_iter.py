@@ -42,10 +42,17 @@ class RankLoaderIter(LoaderIterator):
     def start(self) -> None:
         self._due, self._num_yielded, self._failure = False, 0, None
         try:
+            if self._config.feed is not None:
+                self._config.feed.collect(wait=True)  # so that new workers find the last pass's slabs free
             self._loader_pass = self._next_pass()
             self._server.begin(self._loader_pass, self._requests_of(self._loader_pass))
         except Exception as error:
             self._failure = error  # the first batch raises it, since XLA's wrapper waits for ever if `iter` does
+
+    def leave(self, loader_pass: LoaderPass) -> None:
+        """Lets workers that stay give up what they have loaded ahead, unless the next epoch goes on with that."""
+        if loader_pass is self._loader_pass and not self._config.reuses_one_iterator:
+            self._server.leave_pass()
 
     def rewind(self) -> None:
         """Makes the next batch the first of a new pass."""
@@ -60,6 +67,10 @@ class RankLoaderIter(LoaderIterator):
             self._loader_pass.results.error = error
             raise
         delivery = result if type(result) is Delivery else Delivery(result)
+        if (feed := self._config.feed) is not None:
+            feed.collect()
+            if not self._loader_pass.results.for_step:
+                delivery = delivery._replace(batch=feed.for_user(delivery.batch))
         self._num_yielded += 1
         self._loader_pass.results.add(delivery)
         return delivery.batch

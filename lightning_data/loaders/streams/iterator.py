@@ -7,12 +7,12 @@ from torch.utils.data import DataLoader
 from lightning_data.loaders.batch import Batch, BatchIterator
 from lightning_data.loaders.integers import stream_contents
 from lightning_data.loaders.position import PassEnd, Position
-from lightning_data.loaders.streams import seeking
+from lightning_data.loaders.streams import reweighting, seeking
 from lightning_data.loaders.streams.description import StreamDescription
 from lightning_data.loaders.streams.reader import StreamReader, has_begun
-from lightning_data.objects.parts import is_torch_loader
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
+from lightning_data.workers.mix_passes import mixes_in
 from lightning_data.workers.stream_states import SavedState
 
 _COUNTED = 32  # batches that are read only to count what is left of a stream
@@ -21,6 +21,8 @@ _COUNTED = 32  # batches that are read only to count what is left of a stream
 class StreamIterator(BatchIterator):
     """Yields a stream's batches from a position. It calls the loader's ``iter`` only when the first is asked for."""
 
+    reads_ahead = True
+
     def __init__(self, loader: StreamDescription, position: Position, ranks: Ranks) -> None:
         self._loader, self._start, self._ranks = loader, position, ranks
         self._reader: StreamReader | None = None
@@ -28,9 +30,6 @@ class StreamIterator(BatchIterator):
         self._contents: int | None = None
         # Whether the next pass may go on with an iterator that the stream holds.
         self._may_go_on = position.previous is None or bool(position.past)
-        # Sized iterables that do not collate may refill one buffer, so we do not read ahead in them.
-        collates = is_torch_loader(loader.loader) and (loader.loader.batch_size or loader.workers)
-        self.reads_ahead = bool(collates) or loader.length() is None
 
     def __next__(self) -> Batch:
         batch = self._first() if self._reader is None else self._reader.read()
@@ -39,6 +38,8 @@ class StreamIterator(BatchIterator):
         return batch
 
     def _first(self) -> Batch | None:
+        if self._start.weights:
+            self._start = self._start._replace(weights=self._agreed_weights())
         loader, position = self._loader, self._start
         if loader.context.stage == "train":
             if not has_begun(position):
@@ -54,6 +55,14 @@ class StreamIterator(BatchIterator):
             self._reader.position = self._reader.position._replace(past=())
             return batch and batch._replace(position=self._reader.position)
         return batch
+
+    def _agreed_weights(self) -> reweighting.Weights:
+        loader, weights = self._loader, self._start.weights
+        weights = reweighting.agreed(weights, [dealt for _, dealt in mixes_in(loader.stream)], self._ranks)
+        untraced = any(each.turns is None for each in weights) or (self._start.past and not loader.follows_mixes)
+        if untraced:
+            raise reweighting.refusal(loader.context, f"`{type(loader.original).__name__}` reads it in its own way")
+        return weights
 
     def drop_rest(self, read_on: bool) -> None:
         loader, reader, stats = self._loader, self._reader, self._loader.context.stats
@@ -82,7 +91,8 @@ class StreamIterator(BatchIterator):
             else:
                 goes_on = self._loader.continuous or (self._may_go_on and self._loader.held_iterators())
                 asked = reader.position.batches + (1 if reader.finished else 0)
-                self._next_start = start.after_pass(asked if goes_on else None, self._end(reader))
+                following = start.after_pass(asked if goes_on else None, self._end(reader))
+                self._next_start = reweighting.one_pass_later(following)
                 stats = self._loader.context.stats
                 stats.dropped += reader.dropped
                 if reader.finished and stats.sources:  # one source has ended, and the others have unread items

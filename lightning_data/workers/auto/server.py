@@ -46,6 +46,7 @@ class TunedServer(PoolServer):
         self._follow(loader_pass, requests)
         if self._pool is not None and not self._pool.failed:
             self._pool.discard()
+            self._pool.wake()
         self._supply()
 
     def go_on(self, loader_pass: LoaderPass, requests: Iterator[FetchRequest]) -> None:

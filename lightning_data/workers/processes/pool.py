@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import psutil
 
 from lightning_data.objects.notes import add_note
+from lightning_data.ranks.polling import poll
 from lightning_data.report.stats import Load
 from lightning_data.workers.config import FetchRequest, PassSettings
 from lightning_data.workers.pinning import PinningThread
@@ -151,6 +152,17 @@ class Pool:
             self._wait_for_any(ticket)
         del self._sent[ticket]
         return self._arrived.pop(ticket)
+
+    def leave_pass(self) -> None:
+        """Drops what was loaded ahead and rests, if the rank has no room for that. A stalled worker keeps its slabs."""
+        if self._receiver is not None and self._sent and not self.failed and not self._receiver.fits_at_rest():
+            if poll(self.has_all, _PATIENCE):
+                self.discard()
+                self.rest()
+
+    def wake(self) -> None:
+        if self._receiver is not None:
+            self._receiver.wake()
 
     def discard(self) -> None:
         """Waits for the results of all requests, and drops them."""

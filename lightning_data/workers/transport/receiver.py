@@ -58,10 +58,10 @@ class Receiver:
 
     def lease(self, worker: int, number: int) -> Any:
         """Returns a slab's bytes. The worker gets the slab back when the array and all views of it are gone."""
-        slabs, locks, self._resting = self._slabs[worker], self.store.locks, False
+        slabs, locks = self._slabs[worker], self.store.locks
         while number not in slabs:
             slab = Slab.receive(self._channels[worker])
-            slab.locked, slabs[slab.number] = locks is not None and locks.lock(slab.memory), slab
+            slabs[slab.number] = slab
             if len(slab.memory) < _WORTH_HANDING_ON or len(_held_open) > os.sysconf("SC_OPEN_MAX") // 8:
                 slab.close()
             else:
@@ -72,6 +72,18 @@ class Receiver:
         view = np.frombuffer(memoryview(slab.memory)[HEADER:], np.uint8)
         weakref.finalize(view, _release, slab, locks, _forks).atexit = False
         return view
+
+    def lock(self, worker: int, numbers: list[int], batch: Any) -> None:
+        """Page-locks the slabs of a batch that has just arrived, or unlocks them if its step would see into them."""
+        if (locks := self.store.locks) is None:
+            return
+        wanted = locks.takes(batch)
+        for slab in filter(None, map(self._slabs.get(worker, {}).get, numbers)):
+            if wanted:
+                slab.locked = slab.locked or locks.lock(slab.memory)
+            elif slab.locked:
+                locks.unlock(slab.memory.ctypes.data)
+                slab.locked = False
 
     def forget(self, worker: int, numbers: list[int]) -> None:
         for number in numbers:
@@ -93,13 +105,20 @@ class Receiver:
         if quiet:
             self._quiet.set()
 
-    def rest(self) -> bool:
-        """Returns whether workers that stay after a pass may keep their slabs. If not, it has forgotten those."""
+    def wake(self) -> None:
+        self._resting = False
+
+    def fits_at_rest(self) -> bool:
+        """Counts the slabs as idle until `wake`, and returns whether the rank has room for them."""
         self.store.note_use(self._bytes_of_all(resting=False))
         self._resting = True
         if fits := self._bytes_of_all(resting=True) <= self.store.room:
             self.store.trim(self._bytes_of_all(resting=True))
-        else:
+        return fits
+
+    def rest(self) -> bool:
+        """Returns whether workers that have no request left may keep their slabs. If not, it has forgotten those."""
+        if not (fits := self.fits_at_rest()):
             for worker, slabs in self._slabs.items():
                 self.forget(worker, list(slabs))
         return fits
