@@ -162,6 +162,11 @@ class TunedServer(PoolServer):
             note += f", {ahead} batches ahead"
         stats.notes["workers"] = note if tuner.limit is None else f"{note}; {tuner.limit.value}"
 
+    def leave_pass(self) -> None:
+        super().leave_pass()
+        if not self.pending:  # or a later request would get the result of one that was dropped
+            self._requests = iter(())
+
     def stop(self) -> None:
         super().stop()
         self._stop_inline()
