@@ -13,13 +13,14 @@ from benchmarks.decoding import imagenet, photos, png
 from benchmarks.epochs import epochs
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
+from benchmarks.workers import advice, tuning
 from benchmarks.workloads import WORKLOADS
 
 SCALE = {
     each.__name__: each
     for each in (agreement, memory, growth, seek, restart, costs, kept, plumbing, epochs, mixing, first_batch, lengths)
 }
-SCALE.update(photos=photos, imagenet=imagenet, png=png)
+SCALE.update(photos=photos, imagenet=imagenet, png=png, tuning=tuning, advice=advice)
 
 
 def spread(values):

@@ -12,6 +12,7 @@ from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import LoaderStats
+from lightning_data.workers.config import Tuning
 from lightning_data.workers.transport.cuda import CudaFeed
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -39,6 +40,7 @@ class Context:
     stats: LoaderStats = field(default_factory=LoaderStats)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
+    tuning: dict[str, Tuning] = field(default_factory=dict)  # by salt, so that a reloaded loader keeps its workers
     draws: DrawLog = field(default_factory=DrawLog)
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)

@@ -21,6 +21,7 @@ from lightning_data.report.long_waits import Watched, warning_of_long_waits
 from lightning_data.report.stats import LoaderStats
 from lightning_data.report.table import summarise
 from lightning_data.trainer.seed_source import SeedSource
+from lightning_data.workers.config import Tuning
 from lightning_data.workers.transport.cuda import CudaFeed
 
 
@@ -47,6 +48,7 @@ class Run:
     stats: dict[tuple[Stage, int], LoaderStats] = field(default_factory=dict)
     epoch_calls: EpochCalls = field(default_factory=EpochCalls)
     sampler_progress: dict[str, MixProgress] = field(default_factory=dict)
+    tuning: dict[str, Tuning] = field(default_factory=dict)
     draws: DrawLog = field(default_factory=DrawLog)
     warned: set[tuple[str, str]] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
@@ -79,7 +81,7 @@ class Run:
         self.ranks.close()
 
     def _watched(self) -> list[Watched]:
-        return [(each.context.stats, each.waiting_for) for stage in [*self.runners.values()] for each in stage.loaders]
+        return [each for runner in [*self.runners.values()] for each in runner.watched()]
 
     def context(self, stage: Stage, name: str, index: int, place: Placement, pad: bool, **details: Any) -> Context:
         """Returns the context of a stage's loader. Without ``pad``, each sample comes once."""
@@ -95,6 +97,7 @@ class Run:
             salt=f"{stage}/{index}",
             epoch_calls=self.epoch_calls,
             sampler_progress=self.sampler_progress,
+            tuning=self.tuning,
             draws=self.draws,
             warned=self.warned,
             distributed=place.distributed,

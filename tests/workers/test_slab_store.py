@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -12,9 +13,16 @@ from torch.utils.data import DataLoader
 
 from lightning_data import DataConnector
 from lightning_data.ranks.polling import poll
+from lightning_data.workers.transport import store
 from tests.kit import Ids, Validating, note, notes, seen, trainer
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
+
+
+@pytest.fixture(autouse=True)
+def own_store(monkeypatch):
+    """A loader that an earlier test's exception keeps alive would share its store, and the store's bound."""
+    monkeypatch.setattr(store, "_stores", weakref.WeakValueDictionary())
 
 
 class Pictures(Ids):
@@ -35,9 +43,9 @@ def slab_of(batch):
     return slabs()[batch.data_ptr() - 64]
 
 
-def prepared(*datasets, **settings):
+def prepared(*datasets, auto_workers=False, **settings):
     gc.collect()  # the loaders of earlier tests share the store
-    connector = DataConnector()
+    connector = DataConnector({"auto_workers": auto_workers})
     return [connector.prepare_dataloader(DataLoader(each, num_workers=1, **settings), "val") for each in datasets]
 
 
@@ -101,11 +109,12 @@ def test_persistent_workers_that_are_left_early_keep_no_more_than_the_bound():
     assert [int(batch.max()) for batch in loaders[-1]] == list(range(70, 79))
 
 
-def test_persistent_workers_keep_their_slabs_only_within_the_bound():
+@pytest.mark.parametrize("auto_workers", [False, True])
+def test_persistent_workers_keep_their_slabs_only_within_the_bound(auto_workers):
     def look(batch):
         return slab_of(batch), int(batch.max())
 
-    loaders = prepared(*(Pictures(1, n) for n in range(5)), persistent_workers=True)
+    loaders = prepared(*(Pictures(1, n) for n in range(5)), persistent_workers=True, auto_workers=auto_workers)
     rounds = [[each for loader in loaders for each in map(look, loader)] for _ in range(2)]
     assert [value for _, value in rounds[1]] == list(range(5)) and rounds[1][:2] == rounds[0][:2]
     made, processes = {slab for slab, _ in rounds[1]}, [os.getpid(), *(p.pid for p in psutil.Process().children())]
