@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from lightning_data.objects.parts import is_plain_iterator
+from lightning_data.objects.parts import is_dataset, is_plain_iterator, length_of
 from lightning_data.objects.walk import attributes
 
 Attribute = tuple[int, str]  # the holder's place in the snapshot, and the name
@@ -56,6 +56,18 @@ class Snapshot:
             and not isinstance(new.value, io.IOBase)
             for old, new in self.changes().values()
         )
+
+    def has_filled_a_collection(self, dataset: object) -> bool:
+        """Returns whether an empty collection now has a member for each sample, as a split has and a buffer has not."""
+        for (place, _), (old, new) in self.changes().items():
+            if old.length == 0:
+                holder = self._holders[place]
+                inner = new.value.values() if isinstance(new.value, dict) and new.value is not old.value else ()
+                members = max(length_of(each) or 0 for each in (new.value, *inner))
+                samples = length_of(holder if is_dataset(holder) else dataset)
+                if samples and members >= max(samples, 2):
+                    return True
+        return False
 
     def can_undo(self) -> bool:
         """Returns False if something may have been used up: a collection has shrunk, or a queue or iterator is held."""

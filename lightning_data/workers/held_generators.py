@@ -66,7 +66,7 @@ class _LoadStart:
     """How a part's attributes and the generators were before a load."""
 
     def __init__(self, part: _Part, with_globals: bool) -> None:
-        self.attributes = Snapshot(part.objects)
+        self.attributes, self._root = Snapshot(part.objects), part.root
         self.moved: set[int] = set()  # the ids of the part's generators from which that load has drawn
         self._held = [(each, generators.encode(each)) for each in part.generators]
         # `RngState` would forget NumPy's spare normal draw, which the batch's next sample takes.
@@ -74,7 +74,10 @@ class _LoadStart:
 
     def has_kept_a_draw(self) -> bool:
         self.moved = {id(each) for each, state in self._held if generators.encode(each) != state}
-        return bool(self.moved) and self.attributes.has_new_attribute() and self.attributes.can_undo()
+        if not self.moved:
+            return False
+        has_kept = self.attributes.has_new_attribute() or self.attributes.has_filled_a_collection(self._root)
+        return has_kept and self.attributes.can_undo()
 
     def rewind_generators(self) -> None:
         for generator, state in (*self._held, *self._globals):

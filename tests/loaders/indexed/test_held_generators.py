@@ -207,13 +207,42 @@ class Counting(LazySplit):
 class DrawsAtCountZero(LazySplit):
     def __init__(self):
         super().__init__()
-        self.calls, self.order = 0, None
+        self.calls, self.order = 0, []
 
     def __getitem__(self, i):
         if not self.calls:
             self.order = self.rng.permutation(20)
         self.calls += 1
         return super().__getitem__(i)
+
+
+class WasEmpty(LazySplit):
+    def __init__(self, first=0, n=20):
+        super().__init__(first, n)
+        self.order = []
+
+    def __getitem__(self, i):
+        if not self.order:
+            self.order = self.rng.permutation(20).tolist()
+        return super().__getitem__(i)
+
+
+class FilledInPlace(WasEmpty):
+    def __getitem__(self, i):
+        if not self.order:
+            self.order.extend(self.rng.permutation(20))
+        return super().__getitem__(i)
+
+
+class NamedSplits(LazySplit):
+    def __init__(self):
+        super().__init__()
+        self.splits = {}
+
+    def __getitem__(self, i):
+        if not self.splits:
+            self.splits = {"train": self.rng.permutation(20), "val": []}
+        return self.splits["train"][i]
 
 
 class Slotted:
@@ -252,6 +281,11 @@ def halves():
 @pytest.mark.parametrize("make", [LazySplit, Flagged, Counting, DrawsAtCountZero, Slotted, Batched, OwnConcat, halves])
 def test_what_is_drawn_once_comes_from_the_users_state(make):
     assert list(map(int, epoch_of(make()))) == ORDER
+
+
+@pytest.mark.parametrize("make", [WasEmpty, FilledInPlace, NamedSplits])
+def test_so_does_a_split_in_a_collection_that_was_empty(make):
+    assert list(map(int, epoch_of(make(), num_workers=2))) == ORDER
 
 
 @pytest.mark.parametrize("options", [{}, {"threads": 3}])
@@ -335,6 +369,18 @@ class Refills(Ids):
 
 def test_nor_does_one_that_refills_a_buffer():
     assert sorted(epoch_of(Refills(iter(range(99)).__next__))) == list(range(8))
+
+
+def test_nor_does_one_that_notes_its_latest_draws():
+    class Notes(Refills):
+        def __getitem__(self, i):
+            self.params = {"angle": self.rng.random(), "shape": (3, 2, 2)}
+            self.buffer.append(self.params)
+            return self.read()
+
+    data = Notes(iter(range(99)).__next__)
+    data.params = {}
+    assert epoch_of(data) == list(range(8))
 
 
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue, multiprocessing.Queue])
