@@ -9,9 +9,8 @@ import torch
 
 from lightning_data.loaders.batch import Batch, BatchIterator, EmptyLoaderError, Wrapper
 from lightning_data.loaders.prepared import PreparedLoader
-from lightning_data.loaders.reading import makes_new_batches, may_read_ahead
+from lightning_data.loaders.reading import is_plain_loader, makes_new_batches, may_read_ahead
 from lightning_data.objects.containers import children
-from lightning_data.objects.parts import is_torch_loader
 from lightning_data.ranks.base import Ranks
 
 _COMPARE_EVERY = 32  # batches, and more often before that
@@ -40,12 +39,12 @@ class LookAhead(Wrapper):
     """Finds a pass's last batch by reading one batch ahead.
 
     Where that could overwrite a batch, it copies the batch first, and does so only once the loader's length is reached
-    or if training must ``foresee`` an earlier end.
+    or if training must ``foresee`` an earlier end of a plain DataLoader, as it would with workers.
     """
 
     def __init__(self, inner: BatchIterator, loader: PreparedLoader, foresee: bool) -> None:
         super().__init__(inner)
-        self._foresees = foresee and loader.context.stage == "train" and is_torch_loader(loader.loader)
+        self._foresees = foresee and loader.context.stage == "train" and is_plain_loader(loader.loader)
         self._stats, self._freely, self._length = loader.context.stats, may_read_ahead(loader), loader.length()
         self._ahead: Batch | None = None
 

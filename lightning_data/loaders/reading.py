@@ -103,11 +103,15 @@ class LoaderReader:
         return choose_lifetime(self._loader.outer, copy is not None and copy.config.reuses_one_iterator)
 
 
+def is_plain_loader(loader: Any) -> bool:
+    """Returns whether it is a DataLoader that iterates as torch's does."""
+    return is_torch_loader(loader) and not (overrides_iter(loader) or overrides_get_iterator(loader))
+
+
 def makes_new_batches(loader: PreparedLoader) -> bool:
     """Returns whether no batch can lie in a buffer that the next one refills, as workers or torch's collate make it."""
     own = loader.loader
-    plain = is_torch_loader(own) and not (overrides_iter(own) or overrides_get_iterator(own))
-    return plain and (own.num_workers > 0 or own.collate_fn is default_collate)
+    return is_plain_loader(own) and (own.num_workers > 0 or own.collate_fn is default_collate)
 
 
 def may_read_ahead(loader: PreparedLoader) -> bool:

@@ -136,6 +136,22 @@ class Overstated(Stream):
 )
 def test_a_loader_that_ends_before_its_length_steps_and_validates(make, window):
     run = trainer(1, max_epochs=2, accumulate_grad_batches=window)
-    run.fit(Validating(), make(), DataLoader(Ids(1)))
+    run.fit(Validating(), loader := make(), DataLoader(Ids(1)))
     assert seen(stage="train") == [*range(6)] * 2
-    assert [each["step"] for each in notes("run", stage="val")] == ([3, 6] if window == 1 else [2, 4])
+    steps = [3, 6] if window == 1 else [1, 2] if isinstance(loader, Filters) else [2, 4]  # a subclass steps as on stock
+    assert [each["step"] for each in notes("run", stage="val")] == steps
+
+
+def test_a_step_may_read_the_buffer_of_a_subclass_under_accumulation():
+    static = torch.zeros(2, dtype=torch.long)  # as the input of a captured graph is
+
+    class Fills(DataLoader):
+        def __iter__(self):
+            return map(static.copy_, super().__iter__())
+
+    class ReadsTheBuffer(Recorder):
+        def ids(self, batch):
+            return static
+
+    trainer(1, accumulate_grad_batches=2).fit(ReadsTheBuffer(), Fills(Ids(8), 2))
+    assert seen() == list(range(8))
