@@ -5,7 +5,10 @@ import multiprocessing.queues
 import queue
 from collections import deque
 from collections.abc import Iterable
+from operator import is_not
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lightning_data.objects.parts import is_dataset, is_plain_iterator, length_of
 from lightning_data.objects.walk import attributes
@@ -31,11 +34,17 @@ def _values(holder: object) -> dict[str, _Value]:
 
 
 class Snapshot:
-    """Holds each attribute's value, and a collection's length. It copies no collection."""
+    """Holds each attribute's value, and a collection's length. It copies lists and arrays up to ``room`` members."""
 
-    def __init__(self, holders: Iterable[object]) -> None:
+    def __init__(self, holders: Iterable[object], room: int = 0) -> None:
         self._holders = list(holders)
         self._before = list(map(_values, self._holders))
+        self._copies: list[tuple[int, Any, Any]] = []  # each with its holder's place and its original
+        for place, values in enumerate(self._before if room else ()):
+            for value, _ in values.values():
+                if 1 < (size := _size_to_copy(value)) <= room:
+                    self._copies.append((place, value, value.copy()))
+                    room -= size
 
     def changes(self) -> dict[Attribute, tuple[_Value, _Value]]:
         """Returns the attributes that have another value or length now, each as it was and as it is."""
@@ -57,17 +66,26 @@ class Snapshot:
             for old, new in self.changes().values()
         )
 
-    def has_filled_a_collection(self, dataset: object) -> bool:
-        """Returns whether an empty collection now has a member for each sample, as a split has and a buffer has not."""
-        for (place, _), (old, new) in self.changes().items():
-            if old.length == 0:
-                holder = self._holders[place]
-                inner = new.value.values() if isinstance(new.value, dict) and new.value is not old.value else ()
-                members = max(length_of(each) or 0 for each in (new.value, *inner))
-                samples = length_of(holder if is_dataset(holder) else dataset)
-                if samples and members >= max(samples, 2):
-                    return True
+    def has_new_order(self, dataset: object) -> bool:
+        """Returns whether a collection with a member for each sample, as a split has and a buffer has not, is new.
+
+        It is if it was empty, or if it was replaced or shuffled while a flag turned True.
+        """
+        changes = self.changes()
+        flagged = any(old.value is False and new.value is True for old, new in changes.values())
+        found = [(at, _members(old, new)) for (at, _), (old, new) in changes.items() if flagged or old.length == 0]
+        found += [(at, len(value)) for at, value, copy in self._copies if flagged and _differs(value, copy)]
+        for place, members in found:
+            holder = self._holders[place]
+            samples = length_of(holder if is_dataset(holder) else dataset)
+            if samples and members >= max(samples, 2):
+                return True
         return False
+
+    def undo_shuffles(self) -> None:
+        for _, value, copy in self._copies:
+            if len(value) == len(copy) and _differs(value, copy):
+                value[:] = copy
 
     def can_undo(self) -> bool:
         """Returns False if something may have been used up: a collection has shrunk, or a queue or iterator is held."""
@@ -101,3 +119,20 @@ def _shorten(collection: Any, length: int) -> None:
             collection.popitem()
         else:
             collection.pop()
+
+
+def _members(old: _Value, new: _Value) -> int:
+    """Returns the new length. A dict that was assigned, as named splits are and a cache is not, counts its longest."""
+    inner = new.value.values() if isinstance(new.value, dict) and new.value is not old.value else ()
+    return max(length_of(each) or 0 for each in (new.value, *inner))
+
+
+def _size_to_copy(value: Any) -> int:
+    """Returns the size of a list or an array that may be shuffled in place, and that no other process shares."""
+    if type(value) is np.ndarray and value.ndim and value.flags.owndata and value.flags.writeable:
+        return value.size
+    return len(value) if type(value) is list else 0
+
+
+def _differs(value: Any, copy: Any) -> bool:
+    return any(map(is_not, value, copy)) if isinstance(value, list) else value.tobytes() != copy.tobytes()

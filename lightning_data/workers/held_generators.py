@@ -23,6 +23,8 @@ from lightning_data.workers.gather import is_torch_subset
 
 # A part's loads are watched until each of its generators has moved, but for at most this many objects in all.
 _WATCHED = 512
+# Before a part's first load in a pass, its lists and arrays are copied, up to this many members, to undo a shuffle.
+_COPIED = 2**21
 
 
 def part_at(dataset: Any, index: Any) -> Any:
@@ -50,6 +52,7 @@ class _Part:
         self.generators = [each for each in generators_in(root, skip=self._note).values() if id(each) in keys]
         self.unmoved = set(map(id, self.generators))
         self.loads_to_watch = 1 if threaded else max(_WATCHED // max(len(self.generators) + len(self.objects), 1), 1)
+        self.room = _COPIED
         self.seeded_in = -1  # the count of batches when its generators were last seeded
 
     def _note(self, value: object) -> bool:
@@ -66,7 +69,7 @@ class _LoadStart:
     """How a part's attributes and the generators were before a load."""
 
     def __init__(self, part: _Part, with_globals: bool) -> None:
-        self.attributes, self._root = Snapshot(part.objects), part.root
+        self.attributes, self._root = Snapshot(part.objects, part.room), part.root
         self.moved: set[int] = set()  # the ids of the part's generators from which that load has drawn
         self._held = [(each, generators.encode(each)) for each in part.generators]
         # `RngState` would forget NumPy's spare normal draw, which the batch's next sample takes.
@@ -76,7 +79,7 @@ class _LoadStart:
         self.moved = {id(each) for each, state in self._held if generators.encode(each) != state}
         if not self.moved:
             return False
-        has_kept = self.attributes.has_new_attribute() or self.attributes.has_filled_a_collection(self._root)
+        has_kept = self.attributes.has_new_attribute() or self.attributes.has_new_order(self._root)
         return has_kept and self.attributes.can_undo()
 
     def rewind_generators(self) -> None:
@@ -156,7 +159,7 @@ class HeldGenerators:
                 self._seeded_states[key] = generators.encode(generator)
 
     def _load_watched(self, part: _Part, load: Callable[[], Any]) -> Any:
-        """Loads a sample. If that both draws and sets a new attribute, it loads it again as on stock."""
+        """Loads a sample. If that both draws and keeps something, it loads it again as on stock."""
         start = _LoadStart(part, with_globals=not self._threaded)
         try:
             try:
@@ -172,10 +175,12 @@ class HeldGenerators:
         finally:  # only now, as other threads must wait until here
             part.unmoved -= start.moved
             part.loads_to_watch -= 1
+            part.room = 0
 
     def _load_again(self, part: _Part, load: Callable[[], Any], start: _LoadStart) -> Any:
         """Lets the part draw what it keeps from the user's states, and then loads the sample on the batch's."""
         start.attributes.undo(start.attributes.changes())
+        start.attributes.undo_shuffles()
         start.rewind_generators()
         self._on_users_states(part, load)
         kept = Snapshot(part.objects)

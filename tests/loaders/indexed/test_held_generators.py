@@ -288,6 +288,38 @@ def test_so_does_a_split_in_a_collection_that_was_empty(make):
     assert list(map(int, epoch_of(make(), num_workers=2))) == ORDER
 
 
+class ShufflesItsFiles(LazySplit):
+    def __init__(self, kind):
+        super().__init__()
+        self.files, self.ready = kind(range(20)), False
+
+    @cached_property
+    def order(self):
+        self.rng.shuffle(self.files)
+        return self.files[:]
+
+
+class ShufflesOnce(ShufflesItsFiles):
+    def __getitem__(self, i):
+        if not self.ready:
+            self.rng.shuffle(self.files)
+            self.ready = True
+        return self.files[i]
+
+
+class PermutesOnce(ShufflesItsFiles):
+    def __getitem__(self, i):
+        if not self.ready:
+            self.files, self.ready = self.rng.permutation(self.files), True
+        return self.files[i]
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.parametrize("make", [ShufflesItsFiles, ShufflesOnce, PermutesOnce])
+def test_so_does_a_shuffle_of_what_the_dataset_already_held(make, kind):
+    assert list(map(int, epoch_of(make(kind), num_workers=2))) == ORDER
+
+
 @pytest.mark.parametrize("options", [{}, {"threads": 3}])
 def test_workers_agree_on_what_is_drawn_once_and_not_on_the_rest(options):
     drawn = epoch_of(halves(), options=options, num_workers=2)
@@ -376,10 +408,11 @@ def test_nor_does_one_that_notes_its_latest_draws():
         def __getitem__(self, i):
             self.params = {"angle": self.rng.random(), "shape": (3, 2, 2)}
             self.buffer.append(self.params)
+            self.flipped = True
             return self.read()
 
     data = Notes(iter(range(99)).__next__)
-    data.params = {}
+    data.params, data.flipped, data.files = {}, False, list(range(8))
     assert epoch_of(data) == list(range(8))
 
 
