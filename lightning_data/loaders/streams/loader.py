@@ -1,6 +1,6 @@
 """Opens a loader over a stream or any other iterable, and fits a saved position to this run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.parts import datasets_in, generators_in, length_of
 from lightning_data.ranks.base import Ranks
 from lightning_data.workers.config import StreamState, WorkerState
+from lightning_data.workers.mix_passes import mixes_in
 
 
 def stream_integers(stream: Any, splitters: Sequence[Splitter], spare: Sequence[int]) -> int:
@@ -52,6 +53,8 @@ class StreamLoader(StreamDescription):
 
     def describe(self) -> dict[str, Any]:
         facts = {"kind": "stream", "loader_class": type(self.original).__name__, "length": length_of(self.loader)}
+        if mixes := mixes_in(self.stream):
+            facts["list_of_mixed_sources"] = "; ".join(_source_names(mix._source_sizes()) for mix, _ in mixes)
         return facts if self.items_consumed(Position()) is None else {**facts, "stream_length": length_of(self.source)}
 
     def shape(self) -> Shape:
@@ -134,3 +137,8 @@ class StreamLoader(StreamDescription):
         return start._replace(
             stream=StreamPosition(bookmark=Bookmark(start.batches, StreamState((WorkerState(state),))))
         )
+
+
+def _source_names(names: Iterable[Any]) -> str:
+    """Names each source by its key if that is text, and otherwise by its place, which is the same in every process."""
+    return str([str(name) if isinstance(name, str) else at for at, name in enumerate(names)])

@@ -286,6 +286,17 @@ def test_new_weights_are_refused_where_the_turns_of_the_mix_cannot_be_traced():
         run(make([1, 2], DataLoader, 3), states[3], steps=1)
 
 
+@pytest.mark.parametrize("weights", [{"web": 8, "code": 1, "math": 1, "new": 1}, {"web": 8, "math": 1, "code": 1}])
+def test_other_sources_are_refused_inside_an_epoch(weights):
+    def make(weights):
+        firsts = {"web": 0, "code": 1000, "math": 2000, "new": 3000}
+        return DataLoader(shard(mix({name: Cursor(firsts[name], 9999) for name in weights}, weights)), 2)
+
+    _, states = run(make({"web": 8, "code": 1, "math": 1}), steps=30)
+    with pytest.raises(RuntimeError, match=r"list of mixed sources was \['web', 'code', 'math'\] and is now"):
+        run(make(weights), states[30], steps=1)
+
+
 def test_a_state_without_weights_goes_on_as_in_checkpoint_format_2():
     first, second = (mix([Cursor(30), Stream(1000, 1030)], [2, 1]) for _ in range(2))
     items = iter(first)
