@@ -10,9 +10,9 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler
 
-from lightning_data import shard
+from lightning_data import LengthBatchSampler, MixSampler, mix, shard
 from lightning_data.trainer import saving
 from tests.conformance import Joins
 from tests.kit import (
@@ -104,6 +104,29 @@ def test_version_2_resumes_as_it_did_when_it_was_saved():
     run = trainer(max_epochs=3)
     run.fit(Accumulates(), version_2_loaders(), **weights_only(FIXTURES / "version-2.ckpt"))
     wanted = json.loads((FIXTURES / "version-2.json").read_text())
+    assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
+
+
+def version_3_loaders(weights=(1, 3)):
+    """Those of the run that saved `fixtures/version-3.ckpt`, on 2 ranks after 5 steps, in epochs of 3 steps.
+
+    It had itself resumed after 4 steps from a run with the weights (3, 1).
+    """
+    sources = ConcatDataset([range(10), range(100, 114)])
+    grouped = LengthBatchSampler([1 + i % 3 for i in range(24)], max_tokens=6, sampler=MixSampler(sources, [1, 2]))
+    return [
+        DataLoader(Jittered(12), 2, shuffle=True),
+        DataLoader(sources, 2, sampler=MixSampler(sources, weights)),
+        DataLoader(sources, batch_sampler=grouped),
+        DataLoader(shard(mix([Stream(200, 240), Stream(300, 340)], weights)), 2),
+        DataLoader(mix([shard(Resumable(40)), shard(Stream(400, 440))], weights), 2, num_workers=1),
+    ]
+
+
+def test_version_3_resumes_as_it_did_when_it_was_saved():
+    run = trainer(max_epochs=3, limit_train_batches=3)
+    run.fit(Joins(), version_3_loaders(), **weights_only(FIXTURES / "version-3.ckpt"))
+    wanted = json.loads((FIXTURES / "version-3.json").read_text())
     assert [seen(rank=rank) for rank in (0, 1)] == [pytest.approx(ids, abs=1e-4) for ids in wanted]
 
 
