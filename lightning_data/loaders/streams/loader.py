@@ -54,7 +54,7 @@ class StreamLoader(StreamDescription):
     def describe(self) -> dict[str, Any]:
         facts = {"kind": "stream", "loader_class": type(self.original).__name__, "length": length_of(self.loader)}
         if mixes := mixes_in(self.stream):
-            facts["list_of_mixed_sources"] = "; ".join(_source_names(mix._source_sizes()) for mix, _ in mixes)
+            facts["list_of_mixed_sources"] = "; ".join(_source_names(mix._source_sizes() or ()) for mix, _ in mixes)
         return facts if self.items_consumed(Position()) is None else {**facts, "stream_length": length_of(self.source)}
 
     def shape(self) -> Shape:
