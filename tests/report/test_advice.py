@@ -163,3 +163,16 @@ def test_the_wait_share_is_logged_during_a_run_without_epochs(ranks, data, setti
     trainer(ranks, logger=Notes(), log_every_n_steps=2, **settings).fit(Recorder(), DataLoader(data))
     assert [each["step"] for each in notes("logged", rank=0)] == steps
     assert all(0 <= each["share"] <= 1 for each in notes("logged"))
+
+
+class LogsOnRankZero(Recorder):
+    def setup(self, stage):
+        super().setup(stage)
+        if self.global_rank:
+            self.trainer.loggers = []
+
+
+@pytest.mark.timeout(60)
+def test_the_wait_share_reaches_a_logger_that_only_one_rank_has():
+    trainer(2, logger=Notes(), log_every_n_steps=2, max_epochs=1).fit(LogsOnRankZero(), DataLoader(Ids(10)))
+    assert [each["step"] for each in notes("logged")] == [1, 3, 4]

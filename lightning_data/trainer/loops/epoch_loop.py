@@ -41,6 +41,7 @@ class EpochLoopMixin(EpochLoopBase):
     stopper_states: dict[str, Any] | None = None  # of `EarlyStopping`, before it ran inside this accumulation window
     _numbered = False  # `_step` takes `batch_idx`
     _wait_logged_at = 0.0, 0.0  # the seconds waited by then, and the time
+    _logs_wait_every = 0  # steps, as all ranks have agreed; 0 if no rank logs the wait
 
     def run(self, data_fetcher: Any) -> None:
         adapter, trainer = adapter_of(self.trainer), self.trainer
@@ -52,6 +53,7 @@ class EpochLoopMixin(EpochLoopBase):
         before = sum(each.waited for each in stats), stats[0].elapsed
         self._wait_logged_at = before[0], started
         try:
+            self._logs_wait_every = self._agree_on_logging_wait()
             with saving_after_module_hook(adapter):
                 super().run(data_fetcher)
             assert self._data is not None
@@ -75,6 +77,14 @@ class EpochLoopMixin(EpochLoopBase):
         else:
             self._log_wait(wait_share(sum(each.waited for each in stats) - before[0], stats[0].elapsed - before[1]))
 
+    def _agree_on_logging_wait(self) -> int:
+        """Returns the steps between two logs of the wait. A collective, since often only rank 0 is given a logger."""
+        run = adapter_of(self.trainer).run
+        if not run.options.log_wait_share:
+            return 0
+        every = vars(self.trainer)["log_every_n_steps"] if self.trainer.loggers else 0
+        return run.ranks.all_reduce_max([int(every or 0)])[0]
+
     def _log_wait_inside_epoch(self) -> None:
         """Logs the share since the last time, in a run that has no epochs to speak of. The end of one logs its own."""
         trainer, adapter = self.trainer, adapter_of(self.trainer)
@@ -87,8 +97,7 @@ class EpochLoopMixin(EpochLoopBase):
             self._log_wait(wait_share(waited - before[0], now - before[1]))
 
     def _log_wait(self, share: float) -> None:
-        wanted = adapter_of(self.trainer).run.options.log_wait_share
-        if wanted and self.trainer.loggers and vars(self.trainer)["log_every_n_steps"]:
+        if self._logs_wait_every:
             worst = adapter_of(self.trainer).run.ranks.all_reduce_max([round(share * 1000)])[0] / 1000
             metrics = {WAIT_METRIC: worst, "epoch": self.trainer.current_epoch}
             for logger in self.trainer.loggers:
@@ -176,7 +185,7 @@ class EpochLoopMixin(EpochLoopBase):
             super().on_advance_end(data_fetcher)
         finally:
             self._tracker.step_ended(counted=self._batches_that_stepped > logged)
-        every = vars(self.trainer)["log_every_n_steps"]
+        every = self._logs_wait_every
         if every and self._batches_that_stepped > logged and self._batches_that_stepped % every == 0:
             self._log_wait_inside_epoch()
         if not self._is_training_done and not self._tracker.inside_window():  # or the epoch's end comes first
