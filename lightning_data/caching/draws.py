@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lightning_data.objects.named_globals import globals_named_by
-from lightning_data.objects.parts import generators_in, is_generator
+from lightning_data.objects.parts import GLOBAL_GENERATORS, generators_in
 from lightning_data.randomness import generators
 from lightning_data.workers.turns import own_turns
 
@@ -20,8 +20,6 @@ _CALLS_ALONE = 3  # that must draw nothing, before those among other threads are
 # A source may make a generator late. It is searched again after its first calls, and after any other while the
 # searches have taken no more than some seconds and a share of the time.
 _EARLY_CALLS, _SEARCH_SECONDS, _SEARCH_SHARE = 2, 0.005, 0.005
-# The objects behind the functions of `numpy.random` and `random` have no public names.
-_GLOBAL = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
 
 
 class Verdict(Enum):
@@ -35,7 +33,6 @@ class DrawWatch:
 
     def __init__(self, source: Any) -> None:
         self._source, self._clean, self._drew, self._changed = source, 0, False, False
-        self._named = [each for each in globals_named_by(source).values() if is_generator(each)]
         self._search_at = time.process_time() - _SEARCH_SECONDS / _SEARCH_SHARE
         self._search()
 
@@ -74,7 +71,7 @@ class DrawWatch:
 
     def _search(self) -> None:
         started = time.thread_time()
-        self._held = [*generators_in(self._source).values(), *self._named, *_GLOBAL]
+        self._held = [*generators_in((self._source, globals_named_by(self._source))).values(), *GLOBAL_GENERATORS]
         self._search_at += (time.thread_time() - started) / _SEARCH_SHARE
 
 

@@ -137,6 +137,16 @@ class Holds(Ids):
         return float(torch.rand((), generator=rng)) if isinstance(rng, torch.Generator) else rng.random()
 
 
+PIPELINES = {"train": Holds(np.random.default_rng(0))}  # as a script keeps its albumentations
+
+
+class HoldsInClass(Ids):
+    pipeline = Holds(np.random.default_rng(0))
+
+    def __getitem__(self, i):
+        return self.pipeline[i]
+
+
 class MakesLate(Ids):
     rng = None
 
@@ -161,6 +171,8 @@ class Calls(Ids):
         *map(Calls, (np.random.normal, lambda: random.gauss(0, 1))),  # each second call moves only a spare value
         *map(Holds, (random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator())),
         MakesLate(4),
+        Calls(lambda: PIPELINES["train"][0]),
+        HoldsInClass(4),
     ],
 )
 def test_draws_are_not_frozen(source):
