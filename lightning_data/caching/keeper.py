@@ -163,8 +163,8 @@ def new_keeper(settings: Settings, site: str | None = None) -> Keeper:
         if error.errno not in _NO_ROOM:
             raise
         warnings.warn(
-            f"A `cache` could not make its file, and keeps nothing: {error.strerror}. Each cache holds one open file,"
-            " so cache a whole `ConcatDataset` and not each of very many parts.",
+            f"A `cache` could not make its file, and keeps nothing: {error.strerror}. If its `directory` is full, make"
+            " room there. If too many files are open, cache a whole `ConcatDataset` and not each of very many parts.",
             stacklevel=2,
         )
         return Keeper(settings, None)

@@ -43,6 +43,8 @@ class _ValuePickler(CopyingPickler):
             return NotImplemented
         elif _is_image(obj) and getattr(obj, "is_animated", False):
             raise TypeError("its pickle holds only one of its frames")
+        elif _is_image(obj) and getattr(obj.palette, "mode", "RGB") != "RGB":
+            return _reduce_image(obj)
         return super().reducer_override(obj)
 
 

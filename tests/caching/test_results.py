@@ -72,6 +72,13 @@ def test_an_image_that_was_only_opened_is_decoded_and_a_bad_one_raises():
         load("bad.png")
 
 
+def test_an_opened_image_keeps_the_alpha_of_its_palette():
+    image = Image.fromarray(np.random.randint(256, size=(9, 9, 4), dtype=np.uint8)).quantize(9)
+    image.save(data := io.BytesIO(), "TGA")
+    (opened := Image.open(data)).load()
+    assert all(got.convert("RGBA") == opened.convert("RGBA") for got in miss_and_hit(opened))
+
+
 def test_anything_that_pickles():
     Local = namedtuple("Local", "text more")
     for value in (None, Local("a", {1: [2.0, b"x"]})):
