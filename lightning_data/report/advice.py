@@ -16,6 +16,8 @@ def advice_for_wait(stats: LoaderStats, options: DataOptions, local_ranks: int, 
         return "if the data changes only through set_epoch, set DataOptions(static_datasets=True)" if cures else None
     if for_stream is not None:
         return for_stream
+    if stats.limit is Limit.CONNECTION:
+        return "give each loader num_workers=1, so that only workers open connections"
     cores = share_of_cores(local_ranks)
     if stats.stream and not stats.sharded and stats.workers < 2 and (cores > 1 or not stats.computes):
         return "raise num_workers, and wrap its dataset in shard() unless that splits itself"

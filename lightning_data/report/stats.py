@@ -37,6 +37,7 @@ class Limit(Enum):
     COUNT = "it starts no more"
     STARTS = "more would take longer to start than they save in a pass"
     STORAGE = "more did not load faster"
+    CONNECTION = "loading in the rank has left a connection or a writable file open, which workers must not share"
 
 
 class Load(NamedTuple):

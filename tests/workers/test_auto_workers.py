@@ -6,6 +6,7 @@ Most tests put a script in the policy's place, so that the count changes at know
 import os
 import random
 import signal
+import socket
 import sys
 import time
 import types
@@ -177,6 +178,29 @@ def test_a_real_wait_brings_workers_inside_the_first_epoch(loop, monkeypatch):
         loader = setup_dataloaders(Fabric(accelerator="cpu", devices=1), loader, data=options)
     ids, pids = zip(*((int(i), int(pid)) for i, pid in loader), strict=True)
     assert list(ids) == list(range(40)) and pids[0] == os.getpid() and len(set(pids)) >= 3
+
+
+class Connects(Waits):
+    ends = ()
+
+    def __getitem__(self, i):
+        self.ends = self.ends or (*socket.socketpair(), os.getpid())
+        return *super().__getitem__(i), self.ends[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere workers are spawned.")
+@pytest.mark.parametrize("start", [0, 1])
+def test_workers_inherit_no_connection_that_loading_in_the_rank_has_opened(start, monkeypatch):
+    monkeypatch.setattr(resources, "share_of_cores", lambda *_: 4)
+    dataset, connector = Connects(24), DataConnector(DataOptions(**AUTO))
+    first, second = (connector.prepare_dataloader(DataLoader(dataset, num_workers=start)) for _ in range(2))
+    next(iter(first))  # as a sanity check does, over a dataset that training shares
+    pids = {(int(loads), int(opened)) for _, loads, opened in second}
+    advice = second.data_report()[0]["advice"] or ""
+    for end in dataset.ends[:2]:
+        end.close()
+    assert all(loads == opened for loads, opened in pids)
+    assert len(pids) > 1 if start else "num_workers=1" in advice
 
 
 def test_what_would_load_otherwise_is_left_alone_and_the_report_says_so(script):

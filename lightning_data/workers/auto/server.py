@@ -1,6 +1,7 @@
 """Serves a loader's passes with the number of workers that its `Tuner` asks for, which may be none."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count, islice
 from time import perf_counter
@@ -8,6 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_data.report.stats import SLOW_BATCH, Limit
+from lightning_data.workers.auto.connections import connection_is_open, noting_connections
 from lightning_data.workers.auto.resources import MemoryGauge
 from lightning_data.workers.auto.tuner import MOST_AHEAD, Room
 from lightning_data.workers.config import FetchRequest, LoaderPass, WorkerConfig
@@ -32,6 +35,7 @@ class TunedServer(PoolServer):
         self._tuning, self._tuner = config.tuning, config.tuning.tuner
         self._gauge = MemoryGauge(config.tuning.local_ranks)
         self._inline, self._loads_inline = InlineServer(loader, make_fetcher, config, self._tuner.loaded), False
+        self._may_connect = True  # False after a load so quick that the look would cost too much
         self._prefetch, self._batch_bytes = loader.prefetch_factor or 2, 0
         self._loader_pass, self._requests = LoaderPass(), iter(())
         self._ran_out = False  # all requests are pending
@@ -103,7 +107,10 @@ class TunedServer(PoolServer):
             pending, self._loads_inline = self.pending, True
             self._inline.begin(self._loader_pass, (pending[0] for _ in count()))
         try:
-            return self._inline.take()
+            with noting_connections() if self._may_connect else nullcontext():
+                started, answer = perf_counter(), self._inline.take()
+                self._may_connect = perf_counter() - started >= SLOW_BATCH
+            return answer
         finally:
             self.pending.popleft()
 
@@ -152,6 +159,8 @@ class TunedServer(PoolServer):
         return replace(super()._pool_settings(workers), tuned=True, most_ahead=MOST_AHEAD)
 
     def _room(self) -> Room:
+        if not self._tuner.workers and connection_is_open():
+            return Room(0, 0, Limit.CONNECTION)
         return self._gauge.read(self.processes(), self._prefetch * self._batch_bytes)
 
     def _report(self) -> None:

@@ -26,10 +26,11 @@ _EVIDENCE = 8  # loads, before workers are taken away
 
 
 class Room(NamedTuple):
-    """What the rank's share of the memory allows."""
+    """What the rank's share of the memory allows, or whatever else ``limit`` names."""
 
     workers: int
     ahead_bytes: int
+    limit: Limit = Limit.MEMORY
 
 
 class Tuner:
@@ -111,7 +112,7 @@ class Tuner:
         share, typical = self._computing_share(), median(each.seconds for each in self._loads)
         bounds = {
             Limit.CORES: self.cores if share >= COMPUTES else int(self.cores / max(share, 0.001)),
-            Limit.MEMORY: memory.workers,
+            memory.limit: memory.workers,
             Limit.STARTS: self._worth_starting(),
             Limit.COUNT: max(_MOST_WORKERS, self.cores),
         }
