@@ -71,7 +71,9 @@ class DrawWatch:
 
     def _search(self) -> None:
         started = time.thread_time()
-        self._held = [*generators_in((self._source, globals_named_by(self._source))).values(), *GLOBAL_GENERATORS]
+        roots = {id(each): each for each in (self._source, *globals_named_by(self._source).values())}
+        found = {id(each): each for root in roots.values() for each in generators_in(root).values()}
+        self._held = [*found.values(), *GLOBAL_GENERATORS]
         self._search_at += (time.thread_time() - started) / _SEARCH_SHARE
 
 
