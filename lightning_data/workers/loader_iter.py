@@ -51,6 +51,8 @@ class RankLoaderIter(LoaderIterator):
 
     def leave(self, loader_pass: LoaderPass) -> None:
         """Lets workers that stay give up what they have loaded ahead, unless the next epoch goes on with that."""
+        if self._failure is not None:  # its traceback holds the loop's loader
+            self._failure, self._due = None, True
         if loader_pass is self._loader_pass and not self._config.reuses_one_iterator:
             self._server.leave_pass()
 
@@ -64,7 +66,9 @@ class RankLoaderIter(LoaderIterator):
         except StopIteration:
             raise
         except Exception as error:
-            self._loader_pass.results.error = error
+            # Only a wrapper can swallow it. Otherwise its traceback would keep the loop's loader alive for nothing.
+            if not self._loader_pass.results.for_step:
+                self._loader_pass.results.error = error
             raise
         delivery = result if type(result) is Delivery else Delivery(result)
         if (feed := self._config.feed) is not None:

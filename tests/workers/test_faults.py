@@ -1,11 +1,14 @@
 """A fault costs no data, says where it happened, and leaves nothing behind."""
 
+import gc
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
 import traceback
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import pytest
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Subset
 
-from lightning_data import shard
+from lightning_data import DataConnector, shard
 from lightning_data.ranks.polling import poll
 from tests.kit import Augmented, Ids, Recorder, Reusable, Shuffled, Stream, notes, seen, trainer, warned
 
@@ -168,3 +171,20 @@ def test_no_worker_fork_server_or_shared_memory_is_left(ending):
             main.kill()
     assert poll(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 15)
     assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)]
+
+
+class Raises(Ids):
+    def __getitem__(self, i):
+        raise ValueError("This sample is bad.")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_plain_loops_loader_that_raised_is_freed_with_its_workers(workers):
+    loader = DataConnector().prepare_dataloader(DataLoader(Raises(4), num_workers=workers, persistent_workers=workers))
+    before, dataset = set(multiprocessing.active_children()), weakref.ref(loader.dataset)
+    with pytest.raises(ValueError, match="is bad"):
+        list(loader)
+    del loader
+    gc.collect()
+    gc.collect()  # the first has run the loader's finalizer
+    assert dataset() is None and set(multiprocessing.active_children()) <= before
