@@ -243,7 +243,7 @@ def test_a_ranks_share_of_cores_follows_affinity_and_quota(others, quotas, share
 
 def test_little_memory_leaves_room_for_one_worker(monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 2**24)
-    assert resources.MemoryGauge(2).read([], 0) == (1, 2**20)
+    assert resources.MemoryGauge(2).read([], 0)[:2] == (1, 2**20)
 
 
 def test_a_batch_is_weighed_whatever_its_type():
