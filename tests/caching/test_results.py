@@ -72,6 +72,13 @@ def test_an_image_that_was_only_opened_is_decoded_and_a_bad_one_raises():
         load("bad.png")
 
 
+def test_an_opened_image_keeps_the_alpha_of_its_palette():
+    image = Image.fromarray(np.random.randint(256, size=(9, 9, 4), dtype=np.uint8)).quantize(9)
+    image.save(data := io.BytesIO(), "TGA")
+    (opened := Image.open(data)).load()
+    assert all(got.convert("RGBA") == opened.convert("RGBA") for got in miss_and_hit(opened))
+
+
 def test_anything_that_pickles():
     Local = namedtuple("Local", "text more")
     for value in (None, Local("a", {1: [2.0, b"x"]})):
@@ -137,6 +144,16 @@ class Holds(Ids):
         return float(torch.rand((), generator=rng)) if isinstance(rng, torch.Generator) else rng.random()
 
 
+PIPELINES = {"train": Holds(np.random.default_rng(0))}  # as a script keeps its albumentations
+
+
+class HoldsInClass(Ids):
+    pipeline = Holds(np.random.default_rng(0))
+
+    def __getitem__(self, i):
+        return self.pipeline[i]
+
+
 class MakesLate(Ids):
     rng = None
 
@@ -161,6 +178,8 @@ class Calls(Ids):
         *map(Calls, (np.random.normal, lambda: random.gauss(0, 1))),  # each second call moves only a spare value
         *map(Holds, (random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator())),
         MakesLate(4),
+        Calls(lambda: PIPELINES["train"][0]),
+        HoldsInClass(4),
     ],
 )
 def test_draws_are_not_frozen(source):

@@ -6,6 +6,7 @@ Most tests put a script in the policy's place, so that the count changes at know
 import os
 import random
 import signal
+import socket
 import sys
 import time
 import types
@@ -179,6 +180,29 @@ def test_a_real_wait_brings_workers_inside_the_first_epoch(loop, monkeypatch):
     assert list(ids) == list(range(40)) and pids[0] == os.getpid() and len(set(pids)) >= 3
 
 
+class Connects(Waits):
+    ends = ()
+
+    def __getitem__(self, i):
+        self.ends = self.ends or (*socket.socketpair(), os.getpid())
+        return *super().__getitem__(i), self.ends[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere workers are spawned.")
+@pytest.mark.parametrize("start", [0, 1])
+def test_workers_inherit_no_connection_that_loading_in_the_rank_has_opened(start, monkeypatch):
+    monkeypatch.setattr(resources, "share_of_cores", lambda *_: 4)
+    dataset, connector = Connects(24), DataConnector(DataOptions(**AUTO))
+    first, second = (connector.prepare_dataloader(DataLoader(dataset, num_workers=start)) for _ in range(2))
+    next(iter(first))  # as a sanity check does, over a dataset that training shares
+    pids = {(int(loads), int(opened)) for _, loads, opened in second}
+    advice = second.data_report()[0]["advice"] or ""
+    for end in dataset.ends[:2]:
+        end.close()
+    assert all(loads == opened for loads, opened in pids)
+    assert len(pids) > 1 if start else "num_workers=1" in advice
+
+
 def test_what_would_load_otherwise_is_left_alone_and_the_report_says_so(script):
     run = trainer(1, options=AUTO)
     run.validate(Validating(), [DataLoader(Drawing(8)), DataLoader(Stream(8))], verbose=False)
@@ -219,7 +243,7 @@ def test_a_ranks_share_of_cores_follows_affinity_and_quota(others, quotas, share
 
 def test_little_memory_leaves_room_for_one_worker(monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 2**24)
-    assert resources.MemoryGauge(2).read([], 0) == (1, 2**20)
+    assert resources.MemoryGauge(2).read([], 0)[:2] == (1, 2**20)
 
 
 def test_a_batch_is_weighed_whatever_its_type():
