@@ -116,8 +116,11 @@ class StoredLoader:
     def _changed_data(self, loader: PreparedLoader) -> dict[str, str]:
         changed = _changed(self.record["data"], describe(loader))
         changed.pop("stream_length" if self.record["shape"] == loader.shape() else "length", None)  # that is in batches
-        free = () if self.record["position"]["entries"] is None else loader.may_change
-        return {name: change for name, change in changed.items() if name not in free}
+        if self.record["position"]["entries"] is not None:
+            return {name: change for name, change in changed.items() if name not in loader.may_change}
+        if self.inside_epoch and self.record.get("mix", {}).get("start"):
+            changed["mix"] = "it must be read again from the epoch's start, but its mix has changed since then"
+        return changed
 
     def _is_restored_by_user(self, loader: PreparedLoader) -> bool:
         """Whether the user's own code has restored the position."""

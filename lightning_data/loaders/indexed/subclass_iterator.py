@@ -33,7 +33,9 @@ class SubclassIterator(OrderIterator):
 
     def __init__(self, loader: IndexedDescription, position: Position, options: ReadOptions) -> None:
         super().__init__(loader, position, options)
-        if (position.batches, position.entries) == (1, self._layout.span) and not position.restored_by_user:
+        progress = self._order.progress
+        can_read_again = not position.restored_by_user and not (progress is not None and progress.changed_inside_pass)
+        if (position.batches, position.entries) == (1, self._layout.span) and can_read_again:
             position = position._replace(entries=None)
         self._target, self._ranks, self._scope = position, options.ranks, SeededRng()
         self._keeps_state = loader.keeps_own_state and loader.context.stage == "train"

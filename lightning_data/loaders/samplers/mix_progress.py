@@ -94,6 +94,11 @@ class MixProgress:
                 each.starts = WHOLE
         self._passes.append(new)
 
+    @property
+    def changed_inside_pass(self) -> bool:
+        """Whether the pass that was begun last has changed its weights, so that its first samples are unknown."""
+        return bool(self._passes and self._passes[-1].mix.start)
+
     def count_by(self, starts: Sequence[int]) -> None:
         """Says how many samples come before each entry of the pass that was begun last."""
         self._passes[-1].starts = starts

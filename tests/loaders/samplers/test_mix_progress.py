@@ -326,3 +326,36 @@ def test_a_run_of_format_2_plans_and_validates_with_its_old_batches():
         assert module.planned == 1 + len(batches(tag, stage="train"))
     assert len(batches("old", stage="train")) < len(batches("new", stage="train"))
     assert batches("old", stage="val") != batches("new", stage="val")
+
+
+class Passes(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class HalvesItsFourthBatch(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.count = getattr(self, "count", 0) + 1
+            yield from batch.split(2) if self.count == 4 else [batch]
+
+
+def test_a_subclass_takes_new_weights_after_its_first_batch():
+    for kind in (DataLoader, Passes):
+        for weights, saved in (([1, 0, 0], None), ([1, 1, 1], f"{kind.__name__}/1.ckpt")):
+            torch.manual_seed(0)
+            loader = kind(SOURCES, 4, sampler=MixSampler(SOURCES, weights, num_samples=40))
+            run = trainer(1, max_steps=-1 if saved else 1, callbacks=[save_every(1, kind.__name__)])
+            run.fit(Recorder(kind.__name__), loader, ckpt_path=saved)
+    assert len(seen("Passes")) == 40 and seen("Passes") == seen("DataLoader")
+
+
+def test_a_subclass_is_not_read_again_past_a_change_of_weights():
+    def fit(weights, steps, saved=None):
+        loader = HalvesItsFourthBatch(SOURCES, 4, sampler=MixSampler(SOURCES, weights, num_samples=40))
+        trainer(1, max_steps=steps, callbacks=[save_every(1)]).fit(Recorder(), loader, ckpt_path=saved)
+
+    fit([1, 0, 0], 2)
+    fit([1, 1, 1], 6, "ckpt/2.ckpt")
+    with pytest.raises(RuntimeError, match="its mix has changed since then"):
+        fit([1, 1, 1], 8, "ckpt/6.ckpt")
