@@ -4,7 +4,7 @@ Only Linux tells of that time. Elsewhere a busy machine makes samples seem to wa
 """
 
 import os
-import time
+from time import perf_counter, process_time, thread_time
 
 from lightning_data.report.stats import Load, LoaderStats
 
@@ -29,12 +29,12 @@ def _computed(all_threads: bool) -> float:
     """Returns the seconds spent so far on a core or waiting for one, with those of the programs that were run."""
     children = sum(os.times()[2:4])
     if not all_threads:
-        return time.thread_time() + runnable_seconds() + children
+        return thread_time() + runnable_seconds() + children
     try:
         threads = os.listdir("/proc/self/task")
     except OSError:
         threads = []
-    return time.process_time() + sum(runnable_seconds(f"self/task/{each}") for each in threads) + children
+    return process_time() + sum(runnable_seconds(f"self/task/{each}") for each in threads) + children
 
 
 class Stopwatch:
@@ -45,16 +45,16 @@ class Stopwatch:
         self._due = self._started = 0.0
 
     def is_due(self) -> bool:
-        return time.perf_counter() >= self._due
+        return perf_counter() >= self._due
 
     def start(self) -> None:
-        used = time.thread_time()
+        used = thread_time()
         self._before = _computed(self._all_threads)
-        cost, self._started = time.thread_time() - used, time.perf_counter()
+        cost, self._started = thread_time() - used, perf_counter()
         self._due = self._started + _RARELY * 2 * min(cost, 0.001)  # some systems count in ticks
 
     def stop(self) -> Load:
-        seconds = time.perf_counter() - self._started
+        seconds = perf_counter() - self._started
         return Load(seconds, min(max(_computed(self._all_threads) - self._before, 0.0), seconds))
 
 
@@ -70,7 +70,7 @@ class Crowding:
         self._began = 0.0
 
     def step_begins(self) -> None:
-        last, self._began = self._began, time.perf_counter()
+        last, self._began = self._began, perf_counter()
         if self._began - last > _WORTH_A_LOOK and self._stats.on_core > self._explained:
             self._before = runnable_seconds()
 

@@ -86,3 +86,9 @@ def test_what_combining_repeats_and_drops_is_counted(mode, counts):
     run.fit(model, CombinedLoader({"long": DataLoader(Ids(16), 2), "short": DataLoader(Ids(4), 2)}, mode))
     assert [(row["repeated"], row["dropped"]) for row in run.data_report()] == counts
     assert [(row["name"], row["ranks"]) for row in run.data_report()][1] == ("train_dataloader['short']", [0, 1])
+
+
+def test_a_test_of_the_users_that_replaces_the_clock_gets_no_calls_from_us(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter(()).__next__)
+    trainer(1).fit(Recorder(), DataLoader(Ids(4)))
+    assert len(notes("run")) == 4
