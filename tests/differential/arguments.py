@@ -15,6 +15,8 @@ TIMES = ["00:00:02:00", timedelta(minutes=3), {"minutes": 5}]
 ALWAYS, NEVER = timedelta(0), {"days": 1}
 LIMITS = [0, 1, 2, 0.34, 1.0, None]
 NEW_PROFILER = "a SimpleProfiler"  # stands for an object, since a program is plain data
+# Under the schedule of `profiler="pytorch"`, Lightning's ranges span torch's cycles, which can crash torch later.
+TORCH_PROFILER = "a PyTorchProfiler"
 HALF = ["16-true", "bf16-true"]
 
 # A value that is listed twice is drawn twice as often. The order matters: `fits` looks at the arguments above.
@@ -45,7 +47,7 @@ VALUES = {
     "log_every_n_steps": [0, None],
     "logger": [False, False],
     "enable_progress_bar": [True, True, False, None],
-    "profiler": [None, "simple", "advanced", "pytorch", NEW_PROFILER],
+    "profiler": [None, "simple", "advanced", TORCH_PROFILER, NEW_PROFILER],
 }
 
 # These follow from the rest of a program: its ranks, its callbacks, and the recorders of its trace.
@@ -69,6 +71,8 @@ NOT_ABOUT_DATA = {
 
 def build(value):
     """Turns a drawn value into what the Trainer takes."""
+    if value == TORCH_PROFILER:
+        return pl.profilers.PyTorchProfiler(schedule=None, record_module_names=False, export_to_chrome=False)
     return pl.profilers.SimpleProfiler() if value == NEW_PROFILER else value
 
 
@@ -132,7 +136,7 @@ def stock_accepts(p, flags, name, value):
         return not isinstance(value, float)  # batches are then counted across epochs
     if name == "val_check_interval" and isinstance(value, int):  # an epoch must have that many batches
         return value <= (1 if flags.get("overfit_batches") else 2)
-    if name == "profiler" and value == "pytorch":  # it crashes in a call that takes no step
+    if name == "profiler" and value == TORCH_PROFILER:  # it crashes in a call that takes no step
         return all(flags.get(limit) != 0 for limit in VALUES if limit.startswith(("limit_", "max_")))
     if name == "max_epochs" and value in (-1, None):  # something else must end the run
         return flags.get("max_steps", -1) >= 0 or flags.get("max_time") is not None
