@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import pytorch_lightning as pl
 
-from tests.differential.crossings import draw_crossing, rows_of
+from tests.differential.crossings import Crossing, Source, draw_crossing, rows_of
 from tests.differential.test_differential import assert_same, seeds
 from tests.kit import Recorder, note, notes, trainer
 
@@ -91,6 +91,24 @@ def assert_each_run_has_its_weights(program, events):
 def test_a_run_that_is_broken_several_times_trains_on_the_right_data(seed):
     program = draw_crossing(seed)
     print(f"{program}\n\nRepeat with: DIFFERENTIAL_SEEDS={seed} pytest tests/differential/test_crossings.py")
+    assert_right_data(program)
+
+
+def forgetful(order, **changes):
+    sources = [Source("ForgetsItsBuffer", 0, 10, "python"), Source("Stream", 1, 13, "python")]
+    plain = {"ranks": 1, "workers": 0, "persistent": False, "batch_type": "tensor", "refills": False, "options": {}}
+    return Crossing(0, order, sources, [[1, 2]] * 2, steps=6, **plain, **changes)
+
+
+def test_a_source_of_a_mix_whose_state_fails_its_check_is_read_from_its_start():
+    assert_right_data(forgetful("mix", breaks=[3], batch_size=4, flags={}))
+
+
+def test_a_stream_with_such_a_state_starts_over_after_a_limited_epoch():
+    assert_right_data(forgetful("stream", breaks=[3], batch_size=2, flags={"limit_train_batches": 3}))
+
+
+def assert_right_data(program):
     broken = train(program, "broken", [*program.breaks, program.steps])
     assert {event["step"] for event in broken} == set(range(program.steps))
     if not program.reweighs:

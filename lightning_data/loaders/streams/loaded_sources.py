@@ -20,10 +20,12 @@ class LoadedSources:
 
     def __init__(self) -> None:
         self._once: dict[Any, Any] = {}  # by name, the sources that begin one iteration at it
-        self._always: dict[Any, tuple[Any, Any]] = {}  # those that begin all there, with the state that they had before
+        self._always: dict[Any, Any] = {}  # those that begin all there
+        self._before: dict[Any, Any] = {}  # each source's state before its first load, and so before any trial
 
     def load(self, name: Any, source: Any, state: Any) -> None:
-        before = self._always[name][1] if name in self._always else _state_or_none(source)
+        if name not in self._before:
+            self._before[name] = _state_or_none(source)
         start = with_counts_reset(source, state)
         source.load_state_dict(copy.deepcopy(start))
         with suppress(Exception):  # a state that fails is found out when it is checked
@@ -31,7 +33,7 @@ class LoadedSources:
             if first != second == third:
                 self._once[name] = source
             elif first == second == third != _digest(source, start):
-                self._always[name] = source, before
+                self._always[name] = source
         source.load_state_dict(state)
 
     def forget(self) -> None:
@@ -41,9 +43,9 @@ class LoadedSources:
             forget_loads(source)
             with suppress(Exception):
                 _digest_after_one_item(source)
-        for name, (source, before) in always.items():
-            if before is not None:
-                source.load_state_dict(before)
+        for name, source in always.items():
+            if (before := self._before[name]) is not None:
+                source.load_state_dict(copy.deepcopy(before))
                 forget_loads(source)
             else:
                 warnings.warn(

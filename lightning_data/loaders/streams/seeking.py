@@ -233,11 +233,19 @@ def _replay_pass_end(loader: StreamDescription, position: Position, end: PassEnd
                     _warn_not_loaded(loader, error)
             if holder is None:
                 return
-            if _digest(loader, _state_now(loader)) == _digest(loader, end.state):
+            if _digest(loader, _state_now(loader)) == _digest(loader, end.state) or _starts_over(loader, start):
                 return forget_loads(loader.stream)
     _load_between_passes(loader, end.state)
     if end.state is not None and not end.finished and loader.keeps_own_state:
         iter(loader.loader)  # takes up the pass that was cut short, so that the next call does what it did then
+
+
+def _starts_over(loader: StreamDescription, position: Position) -> bool:
+    """Returns whether two passes begin alike. Loading the state in which one was cut short would then lose samples."""
+    with suppress(Exception):  # it is then given that state
+        first, second = (_state_digests_after(loader, position, None, 1) for _ in range(2))
+        return first == second
+    return False
 
 
 def _reuses_loaded_state(loader: StreamDescription, position: Position, bookmark: Bookmark) -> bool:
