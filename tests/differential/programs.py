@@ -88,6 +88,8 @@ def draw(seed, comparison):
     p.held_out = [draw_loader(dice, p, training=False) for _ in range(dice.pick(1, 1, 2))]
     if len(p.train) > 1:
         p.train_as = dice.pick("list", "dict", "min_size", "max_size_cycle", "max_size")
+        if comparison == "stock" and p.train_as == "min_size" and [each.kind for each in p.train].count("stream") == 1:
+            p.train_as = "max_size"  # stock misses the end of an epoch before its length, as docs/migration.md says
     if len(p.val) > 1:
         padded = ["min_size", "max_size_cycle"] if ranks == 1 else []  # several ranks evaluate these inexactly
         p.val_as = dice.pick("list", "dict", "sequential", "max_size", *padded)

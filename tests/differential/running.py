@@ -132,7 +132,8 @@ def run_program(program, tag, ranks, kind, ckpt_path):
     for call in program.calls:
         if program.comparison == "ranks":  # a Trainer that forks its ranks does not learn their counters
             run = make_trainer(program, tag, ranks, kind, record)
-        pl.seed_everything(program.seed, verbose=False)  # a resumed run began with another seed
+        # A resumed run began with another seed. That of the first `fit` could repeat its draws in a second, by chance.
+        pl.seed_everything(program.seed + 2, verbose=False)
         returned = getattr(run, call)(model, **data.arguments_of(call))
         if program.comparison == "stock":
             record("returned", call=call, returned=returned)
