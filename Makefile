@@ -2,7 +2,8 @@
 PYTHON ?= python3
 ENVS ?= .venv
 TORCH ?= torch==2.13.0
-PYTEST = -m pytest -q -n 2
+# Three at a time fill two cores, since tests wait for their ranks and workers.
+PYTEST = -m pytest -q -n 3
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 

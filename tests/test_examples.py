@@ -64,6 +64,7 @@ def test_kill_and_resume():
     assert "after 24 samples" in text and "96 of 96 samples seen, 0 repeated" in text
 
 
+@pytest.mark.slow
 def test_language_model():
     text = output_without_noise("language_model.py")
     losses = re.findall(r"on (\d) ranks: loss ([\d.]+)", text)

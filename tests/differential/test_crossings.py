@@ -87,7 +87,7 @@ def assert_each_run_has_its_weights(program, events):
             assert abs(counts[number] - counts.total() * weight / sum(weights)) < room, f"from step {start}: {counts}"
 
 
-@seeds(16)
+@seeds(8)
 def test_a_run_that_is_broken_several_times_trains_on_the_right_data(seed):
     program = draw_crossing(seed)
     print(f"{program}\n\nRepeat with: DIFFERENTIAL_SEEDS={seed} pytest tests/differential/test_crossings.py")

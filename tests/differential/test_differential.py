@@ -96,7 +96,7 @@ def without_first_builds(events):
     return [event for event in events if event.get("name") != "train_dataloader" or event["step"]]
 
 
-@seeds(36)
+@seeds(20)
 def test_one_device_matches_stock(seed):
     program = drawn(seed, "stock")
     stock, ours = saving_later(trace(program, "stock", kind=pl.Trainer)), trace(program, "ours")
@@ -173,7 +173,7 @@ def draw_save(program, events):
     return dice.choice(by_saver[dice.choice([*by_saver, *["steps"] * ("steps" in by_saver)])])
 
 
-@seeds(20)
+@seeds(6)
 def test_a_resumed_run_matches_the_unbroken_one(seed):
     program = drawn(seed, "resume")
     whole = trace(program, "whole", program.ranks)

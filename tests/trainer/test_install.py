@@ -212,7 +212,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("strategy", ["ddp_spawn", pytest.param("ddp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp"])
+@pytest.mark.slow
 def test_it_reaches_new_processes(strategy):
     Path("script.py").write_text(SCRIPT)
     python("script.py", strategy)

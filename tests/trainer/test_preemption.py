@@ -186,7 +186,7 @@ class EndsInSetup(Signalled):
             signal.raise_signal(signal.SIGTERM)
 
 
-@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp"])
+@pytest.mark.parametrize("strategy", ["ddp_fork", pytest.param("ddp", marks=pytest.mark.slow)])
 def test_a_resume_that_ends_before_it_has_begun_keeps_its_checkpoint(strategy):
     with pytest.raises(SIGTERMException):
         fit(Signalled("first", "train", 3), indexable())

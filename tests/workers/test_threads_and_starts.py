@@ -62,6 +62,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_generator_that_a_library_makes_on_import_differs_in_each_worker():
     Path("site-packages").mkdir()
     Path("site-packages/augment.py").write_text("import numpy\ngenerator = numpy.random.default_rng()")

@@ -148,6 +148,7 @@ def test_a_state_is_used_rightly_with(make, settings):
 
 
 @pytest.mark.parametrize("kind", [Cursor, OnlyTheEpoch, StartsAtItsState, CannotLoad])
+@pytest.mark.slow
 def test_persistent_workers_begin_the_next_epoch_as_they_would_have(kind):
     assert_resumes_anywhere(lambda: DataLoader(shard(kind(11)), 3, num_workers=2, persistent_workers=True))
     assert not warned("train_dataloader ")
