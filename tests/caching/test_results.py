@@ -37,6 +37,7 @@ def miss_and_hit(value):
     return results
 
 
+@pytest.mark.filterwarnings("ignore:You are using `torch.load`")  # torch 2.4 warns of its own way to unpickle a tensor
 @pytest.mark.parametrize("side", [3, 80])
 def test_tensors_and_arrays_keep_their_types_and_layouts(side):
     whole = torch.rand(side, side, 3)
