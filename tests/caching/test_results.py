@@ -18,7 +18,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 from lightning_data import DataConnector, cache
 from tests.kit import Ids, Stream
 
-pytestmark = pytest.mark.filterwarnings("error")
+# torch 2.4 warns of its own way to unpickle a tensor.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")
 
 
 class Counts:
@@ -37,7 +38,6 @@ def miss_and_hit(value):
     return results
 
 
-@pytest.mark.filterwarnings("ignore:You are using `torch.load`")  # torch 2.4 warns of its own way to unpickle a tensor
 @pytest.mark.parametrize("side", [3, 80])
 def test_tensors_and_arrays_keep_their_types_and_layouts(side):
     whole = torch.rand(side, side, 3)
