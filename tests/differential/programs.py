@@ -141,9 +141,11 @@ def draw_calls(dice, p):
 
 
 def draw_callbacks(dice, p):
+    # Weight averaging counts from the last epoch. The one it adds applies old gradients, which no checkpoint holds.
+    unfit = (-1, None, 1) if p.comparison == "resume" else (-1, None)
     allowed = {
         "stop early": bool(p.val),
-        "average weights": sized(p.train) and p.flags["max_epochs"] not in (-1, None),  # it counts from the last epoch
+        "average weights": sized(p.train) and p.flags["max_epochs"] not in unfit,
         "schedule accumulation": "accumulate_grad_batches" not in p.flags,
         "monitor lr": "logger" not in p.flags,
     }
