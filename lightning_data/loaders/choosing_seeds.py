@@ -114,6 +114,7 @@ def fixed_seeds(
         held=held,
         states=[] if order is None else held_ranks.broadcast(list(map(generators.encode, held))),
         counts=list(map(len, by_stream)),
+        seed_ranks=ranks,
         salt=salt,
         stream_seed=derive_seed(str(origins), context.stage, salt)
         if context.ranks.size >= context.replicas

@@ -5,22 +5,29 @@ ranks cannot reach each other.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, earlier_uses
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators
+from lightning_data.ranks.base import Ranks
 
 
 @dataclass(frozen=True, eq=False)
 class FixedSeeds(LoaderSeeds):
     salt: str = ""  # set if it shares a generator with an earlier loader
+    seed_ranks: Ranks = field(default_factory=Ranks)  # those that have taken rank 0's `seed`
     stream_seed: int = 0
     twins: Sequence[int] = ()  # for each generator of a stream, the first that began in the same state
 
     def read(self) -> EpochSeeds:
         return _FixedEpochSeeds(self.seed, self.states, held=self.held, lasting=self.seed, fixed=self)
+
+    def as_if_built_now(self) -> LoaderSeeds:
+        if self.generator is None:
+            return self
+        return replace(self, seed=self.seed_ranks.broadcast(derive_seed(self.generator.initial_seed(), self.salt, 0)))
 
     def move_on(self) -> None:
         pass

@@ -108,6 +108,10 @@ class LoaderSeeds:
         generator = self.current_generator if epoch.drawn else None
         return epoch if generator is None else replace(epoch, seed=generators.next_seed(generator))
 
+    def as_if_built_now(self) -> "LoaderSeeds":
+        """Returns the seeds for the state that the loader's generator has now. These read it in each epoch anyway."""
+        return self
+
     def move_on(self) -> None:
         """Moves the user's generators on, so that neither the next epoch nor their own code repeats these draws."""
         seeds = [_seed_after(generators.encode(each)) for each in self.held]

@@ -114,6 +114,10 @@ class TrainerRestorer:
                 is_old_source = None if kept is None else lambda source: id(source) in kept
                 runner.load(replace(self._reader.training, user_loads=user_loads), is_old_source)
                 runner.catch_up()
+                if kept is not None and any(loader.context.overfit for loader in runner.loaders):
+                    # Such a loader took its seed when it was built, from a generator that was not yet restored.
+                    self._reader.restore_generators({"train": runner}, adapter.run.draws, self._kept, at_start=True)
+                    runner.loaders[:] = [each.with_seeds(each.seeds.as_if_built_now()) for each in runner.loaders]
 
     def _build(self) -> None:
         adapter, fit, built = self._adapter, self._fit, self._built_in("train")
