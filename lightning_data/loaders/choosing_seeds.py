@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_data.loaders.context import Context
-from lightning_data.loaders.fixed_seeds import FixedSeeds
+from lightning_data.loaders.fixed_seeds import FixedSeeds, seed_from
 from lightning_data.loaders.indexed.rank_order import RankOrder
 from lightning_data.loaders.seeds import LoaderSeeds
 from lightning_data.loaders.streams.sharding import splitters_of
@@ -95,11 +95,7 @@ def fixed_seeds(
     )
     taken = {id(each) for other in earlier for each in (other.generator, *other.held) if each is not None}
     salt = "" if taken.isdisjoint(map(id, (generator, *held))) else context.salt
-    seed = (
-        derive_seed(context.seeds.own, context.salt, 0)
-        if generator is None
-        else derive_seed(generator.initial_seed(), salt, 0)
-    )
+    seed = derive_seed(context.seeds.own, context.salt, 0) if generator is None else seed_from(generator, salt)
     shared, origins = (
         derive_seed(context.seeds.shared, context.salt),
         [list(map(generators.digest, own)) for own in by_stream],

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds, earlier_uses
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.generators import BorrowedGenerators
 from lightning_data.ranks.base import Ranks
+
+
+def seed_from(generator: torch.Generator, salt: str) -> int:
+    return derive_seed(generator.initial_seed(), salt, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +33,7 @@ class FixedSeeds(LoaderSeeds):
     def as_if_built_now(self) -> LoaderSeeds:
         if self.generator is None:
             return self
-        return replace(self, seed=self.seed_ranks.broadcast(derive_seed(self.generator.initial_seed(), self.salt, 0)))
+        return replace(self, seed=self.seed_ranks.broadcast(seed_from(self.generator, self.salt)))
 
     def move_on(self) -> None:
         pass
