@@ -11,6 +11,7 @@ from benchmarks.contenders import contenders, stock
 from benchmarks.costs import costs, kept, plumbing
 from benchmarks.decoding import imagenet, photos, png
 from benchmarks.epochs import epochs
+from benchmarks.ranks import print_costs
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
 from benchmarks.workers import advice, tuning
@@ -67,12 +68,12 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *SCALE])}")
+    parser.add_argument("only", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *SCALE])}, ranks")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.png"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.only) - {*WORKLOADS, *SCALE}:
+    if unknown := set(arguments.only) - {*WORKLOADS, *SCALE, "ranks"}:
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     torch.set_num_threads(1)
     for name, measure in SCALE.items():  # first, while this process is small and has no peer's threads
@@ -80,6 +81,8 @@ def main():
             runs = [measure() for _ in range(1 if name == "memory" else arguments.rounds)]
             for label in runs[0]:
                 print(f"{label}: {spread([run[label] for run in runs])}", flush=True)
+    if "ranks" in arguments.only or not arguments.only:
+        print_costs()
     rivals, results = contenders(peers=not arguments.no_peers), {}
     for name, workload in WORKLOADS.items():
         if name in arguments.only or not arguments.only:

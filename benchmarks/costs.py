@@ -85,7 +85,7 @@ def plumbing():
     stream = DataLoader(lightning_data.shard(Numbers(4000)))
     return {
         "plumbing: time without local sockets / with": slowdown(
-            "lightning_data.ranks.distributed.connect_locally", lambda *_: None, stream, devices=2, strategy="ddp_fork"
+            "lightning_data.ranks.topology.connect_locally", lambda *_: None, stream, devices=2, strategy="ddp_fork"
         ),
         "plumbing: time without direct queues / with": slowdown(
             "lightning_data.workers.processes.starting.direct_queue",

@@ -20,7 +20,7 @@ from lightning_data.order.keys import derive_seed
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 
-_PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
+_PATIENCE = 15.0  # seconds in which no state arrives, after which rank 0 of a small job stops waiting
 
 
 @dataclass

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_data.ranks.base import RankFailedError
-from lightning_data.ranks.local_all_reduce import same_user
+from lightning_data.ranks.local_link import same_user
 from lightning_data.ranks.node import Node
 
 _TELLING = 3.0  # seconds for which a failed builder stays to tell the others

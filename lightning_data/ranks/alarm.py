@@ -10,16 +10,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch.distributed as dist
 
 from lightning_data.objects.notes import add_note
 from lightning_data.ranks.base import RankFailedError, describe_failure
 from lightning_data.ranks.polling import poll, watch_interval, watcher_thread
+from lightning_data.ranks.store import default_store
 
 _GRACE = 2.0  # seconds in which a rank may run into the same error by itself
 _STUCK = 8.0  # seconds after which a rank that could not be interrupted ends its process
 _INTERRUPT = getattr(signal, "SIGURG", None)  # nothing else uses this signal, and a late one is harmless
+_ENDED = "ended"  # what rank 0 posts in place of a failure
 
 
 class Alarm:
@@ -42,13 +45,28 @@ class Alarm:
             raise RankFailedError(self._heard)
 
     @contextmanager
-    def armed(self) -> Iterator[None]:
+    def armed(self, ended: threading.Event) -> Iterator[None]:
+        """Sets ``ended`` once rank 0 has come through the block. From then on this rank leaves the store alone."""
         try:
-            with watcher_thread("alarm", self._watch), self._interrupts():
+            with watcher_thread("alarm", partial(self._watch, ended)), self._interrupts():
                 yield
         except Exception as error:
-            self._explain(error)
+            if not ended.is_set():
+                self._explain(error)
             raise
+        if self._heard is None and not ended.is_set():
+            self._end()
+
+    def _end(self) -> None:
+        """Keeps rank 0 until no rank watches any more, since torch prints a stack if a rank finds the store gone."""
+        with suppress(RuntimeError):
+            self._store.add("heard", 1)
+            if self._rank == 0:
+                self._store.compare_set("failure", "", _ENDED)
+                self._wait_until_heard()
+
+    def _wait_until_heard(self) -> None:
+        poll(lambda: self._store.add("heard", 0) >= self._size, 3 + 2 * self._interval, self._size)
 
     @contextmanager
     def _interrupts(self) -> Iterator[None]:
@@ -80,26 +98,50 @@ class Alarm:
             self._store.add("failed", 1)
             if self._heard is None:
                 self._store.add("heard", 1)
-            poll(lambda: self._store.add("heard", 0) >= self._size, 3 + 2 * self._interval)
-            if self.doing and not poll(lambda: self._store.add("failed", 0) >= self._size, _GRACE):
+            self._wait_until_heard()
+            if self.doing and not poll(lambda: self._store.add("failed", 0) >= self._size, _GRACE, self._size):
                 _leave()
 
-    def _watch(self, stop: threading.Event) -> None:
+    def _watch(self, ended: threading.Event, stop: threading.Event) -> None:
         with suppress(RuntimeError):  # the store has gone with its rank
             while not self._store.check(["failure"]):
                 if stop.wait(self._interval):
                     return
             message = self._store.get("failure").decode()
-            self._heard = message[1:]
+            if message == _ENDED:
+                ended.set()
+            else:
+                self._heard = message[1:]
             self._store.add("heard", 1)
-            if message[0] != "!" or stop.wait(_GRACE):
+            if ended.is_set() or stop.wait(_GRACE):
                 return
-            self._urgent = True
-            if self._interruptible and _INTERRUPT is not None:
-                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-            if not stop.wait(_STUCK):  # inside a collective that does not notice a lost peer, as NCCL's
+            if self._interrupt_fails(stop) if message[0] == "!" else _stays_in_the_store(stop):
                 print(f"RankFailedError: {self._heard}", file=sys.stderr, flush=True)
                 os._exit(1)
+
+    def _interrupt_fails(self, stop: threading.Event) -> bool:
+        """Interrupts this rank. That fails inside a call that does not notice a lost peer, as NCCL's or the store's."""
+        self._urgent = True
+        if self._interruptible and _INTERRUPT is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+        return not stop.wait(_STUCK)
+
+
+def _stays_in_the_store(stop: threading.Event) -> bool:
+    """Returns true once this rank has long been waiting in the default store, which answers no other thread then."""
+
+    def ask() -> None:
+        with suppress(RuntimeError, ValueError):  # the store has gone, or the world
+            default_store().check(["lightning_data"])
+            answered.set()
+
+    while True:
+        answered = threading.Event()
+        (asking := threading.Thread(target=ask, name="lightning_data store", daemon=True)).start()
+        if stop.wait(_STUCK):
+            return False
+        if not answered.is_set():
+            return asking.is_alive()
 
 
 def _leave() -> None:

@@ -31,6 +31,10 @@ class Ranks:
         """Returns every rank's value, in the order of the ranks."""
         return [value]
 
+    def gather_on_first(self, value: T) -> list[T | None]:
+        """Returns every rank's value on rank 0. The other ranks may get None in place of all but their own."""
+        return list(self.gather(value))
+
     def broadcast(self, value: T, source: int = 0) -> T:
         return value
 
@@ -42,7 +46,10 @@ class Ranks:
         """Waits for all ranks, without a time limit."""
 
     def collect(self, key: str, value: T, patience: float) -> list[T | None]:
-        """Gives rank 0 the values of the ranks that call with this key in time. Any subset of ranks may call."""
+        """Gives rank 0 the values of the ranks that call with this key. Any subset of ranks may call.
+
+        Rank 0 waits while values arrive. It gives up after a silence of ``patience`` seconds, or more in a large job.
+        """
         return [value]
 
     def all_came(self, key: str, patience: float) -> bool:
@@ -83,7 +90,7 @@ class Ranks:
         """Makes a failure of this rank stop the others at once, until it is called with None. It is no collective."""
 
     def close(self) -> None:
-        """Closes this rank's connections. It waits for no other rank, and does nothing in a forked child."""
+        """Frees this rank's connections. It waits for no other rank, and does nothing in a forked child."""
 
     def __reduce__(self) -> tuple[type["Ranks"], tuple[()]]:
         """Pickles as a rank that is alone, since a copy takes no part in the run."""

@@ -1,6 +1,7 @@
 """Connects the ranks of a process group, or of a Lightning or Fabric strategy."""
 
 import secrets
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch.distributed as dist
 
 from lightning_data.order.keys import derive_seed
 from lightning_data.ranks.base import Ranks
-from lightning_data.ranks.distributed import DistributedRanks, default_store, is_initialized
+from lightning_data.ranks.distributed import DistributedRanks, is_initialized
 from lightning_data.ranks.polling import poll
+from lightning_data.ranks.store import default_store
 from lightning_data.ranks.through_strategy import StrategyRanks
+from lightning_data.ranks.topology import children_of
 
 
 def timeout_of(strategy: Any) -> timedelta | None:
@@ -46,29 +49,33 @@ def connect_group(process_group: "dist.ProcessGroup | None") -> Ranks:
 
 
 def _agree_on_name(members: list[int]) -> str:
-    """Returns a random name that the first member hands to the others through the store.
+    """Returns a random name that the first member makes, and that is handed down a tree through the store.
 
     Each asks under a random key, so nothing that an earlier call or a restarted job left there passes for the answer.
     """
     store = dist.PrefixStore(f"lightning_data/naming/{derive_seed(*members)}", default_store())
     token, patience = secrets.token_hex(8), dist.default_pg_timeout.total_seconds()
+    own, name = members.index(dist.get_rank()), token
+    children = children_of(own, len(members))
 
-    def answer_all() -> bool:
-        for member in members[1:]:
-            if store.check([f"question/{member}"]):
-                store.set(store.get(f"question/{member}").decode(), token)
-        return store.add(f"{token}/known", 0) == len(members) - 1
+    def wait_until(ready: Callable[[], bool]) -> None:
+        if not poll(ready, patience, len(members)):
+            raise TimeoutError(f"Not all of the ranks {members} came to prepare their loaders within {patience:.0f} s.")
 
-    if dist.get_rank() == members[0]:
-        if poll(answer_all, patience):
-            return token
-    else:
-        store.set(f"question/{dist.get_rank()}", token)
-        if poll(lambda: store.check([token]), patience):
-            name = store.get(token).decode()
-            store.add(f"{name}/known", 1)
-            return name
-    raise TimeoutError(f"Not all of the ranks {members} came to prepare their loaders within {patience:.0f} s.")
+    def answer_children() -> bool:
+        for child in children:
+            if store.check([f"question/{child}"]):
+                store.set(store.get(f"question/{child}").decode(), name)
+        return store.check([f"{name}/{child}" for child in children])
+
+    if own:
+        store.set(f"question/{own}", token)
+        wait_until(lambda: store.check([token]))
+        name = store.get(token).decode()
+        store.set(f"{name}/{own}", "")
+    if children:
+        wait_until(answer_children)
+    return name
 
 
 def data_parallel_place(strategy: Any, distributed: bool) -> tuple[int, int]:

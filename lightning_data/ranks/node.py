@@ -12,7 +12,9 @@ from functools import cache
 
 import torch.distributed as dist
 
-from lightning_data.ranks.distributed import default_store, is_initialized
+from lightning_data.ranks.distributed import is_initialized
+from lightning_data.ranks.store import default_store
+from lightning_data.ranks.topology import node_index
 
 
 @dataclass
@@ -56,5 +58,4 @@ def ranks_on_this_node(world_size: int) -> int:
 @cache
 def _launched_node(job: str) -> Node:
     """Describes the node outside a Trainer."""
-    index = os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0"))
-    return Node(f"{job}/{index}", ranks_on_this_node(dist.get_world_size()), dist.get_rank())
+    return Node(f"{job}/{node_index()}", ranks_on_this_node(dist.get_world_size()), dist.get_rank())

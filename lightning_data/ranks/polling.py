@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
-def poll(ready: Callable[[], bool], patience: float = float("inf")) -> bool:
-    """Returns whether ``ready`` became true within ``patience`` seconds. It waits in Python, where signals work."""
+def poll(ready: Callable[[], bool], patience: float = float("inf"), ranks: int = 1) -> bool:
+    """Returns whether ``ready`` became true within ``patience`` seconds. It waits in Python, where signals work.
+
+    If many ``ranks`` ask the store in this way, they pause for longer, and together ask 20,000 times a second at most.
+    """
     started = time.monotonic()
     while not ready():
         waited = time.monotonic() - started
         if waited >= patience:
             return False
-        time.sleep(min(0.0005 + waited / 10, 0.25))
+        time.sleep(max(min(0.0005 + waited / 10, 0.25), ranks / 20_000))
     return True
 
 

@@ -8,36 +8,43 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_data.order.keys import derive_seed
 from lightning_data.ranks.polling import poll, watch_interval, watcher_thread
 
 
 class StoreExchange:
-    """Lets each rank post one JSON value under a key, from any thread, and read those of all ranks."""
+    """Lets each rank post one small JSON value under a key, from any thread, and read which values were posted.
+
+    Equal values are stored once, so what a rank reads does not grow with the number of ranks.
+    """
 
     def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float, check: Callable[[], None]) -> None:
         """``check`` is called while this rank waits, and raises if another rank has failed."""
         self._store, self.rank, self.size, self._timeout, self._check = store, rank, size, timeout, check
+        self.ended = threading.Event()  # set once rank 0 has left the run, after which the store may go at any time
 
     def post(self, key: str, value: Any) -> None:
-        self._store.append(key, json.dumps([self.rank, value]) + "\n")  # type: ignore[attr-defined]
+        line = json.dumps(value) + "\n"
+        if self._store.add(f"{key}/{derive_seed(line)}", 1) == 1:
+            self._store.append(key, line)  # type: ignore[attr-defined]
+        self._store.append(f"{key}/ranks", f"{self.rank} ")  # type: ignore[attr-defined]
         self._store.add(f"{key}/count", 1)
 
     def first(self, key: str) -> Any:
         """Returns the value that was posted first under the key, or None if there is none yet."""
-        return json.loads(self._store.get(key).splitlines()[0])[1] if self._store.check([key]) else None
+        return json.loads(self._store.get(key).splitlines()[0]) if self._store.check([key]) else None
 
     def read(self, key: str) -> list[Any]:
-        """Waits until all ranks have posted, this one included, and returns their values in the order of the ranks."""
+        """Waits until all ranks have posted, this one included, and returns each distinct value once."""
 
         def complete() -> bool:
             self._check()
             return self._store.add(f"{key}/count", 0) >= self.size
 
-        poll(complete, self._timeout)
-        values = dict(map(json.loads, self._store.get(key).splitlines()))
-        if absent := [rank for rank in range(self.size) if rank not in values]:
+        if not poll(complete, self._timeout, self.size):
+            absent = sorted(set(range(self.size)) - set(map(int, self._store.get(f"{key}/ranks").split())))
             raise RuntimeError(f"Ranks {absent} did not answer within {self._timeout:.0f} s. They may have ended.")
-        return [values[rank] for rank in range(self.size)]
+        return list(map(json.loads, self._store.get(key).splitlines()))
 
     def gather(self, key: str, value: Any) -> list[Any]:
         self.post(key, value)
@@ -48,7 +55,7 @@ class StoreExchange:
 
         def watch(stop: threading.Event) -> None:
             with suppress(RuntimeError):  # the store has gone with its rank
-                while not stop.wait(watch_interval(self.size)):
+                while not stop.wait(watch_interval(self.size)) and not self.ended.is_set():
                     look()
 
         return watcher_thread("exchange", watch)
@@ -71,6 +78,7 @@ class Rounds:
         return self._exchange.first(f"{self._name}/{self.number}")
 
     def answers(self) -> list[Any]:
+        """Waits for all ranks, and returns each distinct answer once."""
         return self._exchange.read(f"{self._name}/{self.number}")
 
     def advance(self) -> None:

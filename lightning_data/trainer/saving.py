@@ -14,11 +14,11 @@ from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.loader_hooks import loader_hooks_of
 
-_PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
+_PATIENCE = 15.0  # seconds in which no state arrives, after which rank 0 of a small job stops waiting
 
 
 def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[str, Any]:
-    """Returns our part of a checkpoint. With ``gather`` it is a collective, and every rank gets the whole."""
+    """Returns our part of a checkpoint. With ``gather`` it is a collective, and rank 0 waits for every rank."""
     trainer, run, point = adapter.trainer, adapter.run, tracker.now()
     seeds = {str(stage): run.seeds.settled.get(stage) or run.seeds.latest() for stage in FIT_STAGES}
     own, counters = _rank_record(adapter, tracker, point, seeds), point.counters
@@ -27,7 +27,7 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         cause = "signal"
     records: Sequence[RankRecord | None]
     if gather:
-        records = run.ranks.gather(own)
+        records = run.ranks.gather_on_first(own)
     elif adapter.running:
         # Ranks may differ on whether a validation by the clock is due, and must still find each other's records.
         by_clock = adapter.validates_by_time and point.phase is ResumePhase.VALIDATION
@@ -36,6 +36,7 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         records = run.ranks.collect(key, own, 0.0 if trainer.interrupted else _PATIENCE)
     else:
         records = [own if rank == trainer.global_rank else None for rank in range(trainer.world_size)]
+    _share_equal_states(records)
     if None in records and not trainer.interrupted and adapter.running and run.ranks.rank == 0:
         warnings.warn(
             f"Ranks {absent_ranks(records)} did not save this checkpoint with rank 0, so it lacks their random states."
@@ -86,6 +87,15 @@ def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: 
         outputs=tracker.filled_outputs() if start else [],
         loaders=runner.records(point.positions, next_epoch) if runner else [],
     )
+
+
+def _share_equal_states(records: Sequence[RankRecord | None]) -> None:
+    """Makes equal random states one object, which a pickle holds once. Most ranks never draw from most generators."""
+    known: dict[str, str] = {}
+    for record in filter(None, records):
+        for state in filter(None, (record["random"], record["epoch_random"], record["build_random"])):
+            state["python"][1] = known.setdefault(state["python"][1], state["python"][1])
+            state.update({name: known.setdefault(text, text) for name, text in state.items() if isinstance(text, str)})
 
 
 def absent_ranks(records: Sequence[object]) -> list[int]:

@@ -209,7 +209,7 @@ class TrainerMixin(TrainerBase):
         return results
 
     def _gather_state_and_report(self) -> None:
-        """Gives every rank the whole report, and all ranks' states for later checkpoints. A collective."""
+        """Gives every rank the whole report, and rank 0 all ranks' states for later checkpoints. A collective."""
         adapter, fit = self._data_adapter, fit_loop_of(self._data_adapter)
         if self.state.fn == "fit" and fit.restorer is None and fit.tracker is not None:
             fit.final_state = state_of(adapter, fit.tracker, gather=True)

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_data.ranks.gloo_link import GlooLink
 from tests.kit import Recorder, note, notes, raises, seen, trainer, unsupervised
 
 
@@ -17,7 +18,7 @@ class Agrees(Recorder):
     def on_train_start(self):
         ranks, rank = self.trainer.data_connector._run.ranks, self.global_rank
         results = [ranks.all_reduce_max([2**40 + rank, -(2**40) - rank, rank == 1]), ranks.all_reduce_max([])]
-        note("agreed", results=results, sockets=ranks._local is not None)
+        note("agreed", results=results, gloo=isinstance(ranks._tree.parent, GlooLink))
 
 
 class Uneven(IterableDataset):
@@ -40,7 +41,8 @@ def test_ranks_agree_and_end_a_stream_together(remote, monkeypatch):
             socket.socket, "connect_ex", lambda own, to: connect(own, to + b"x" * (os.environ["LOCAL_RANK"] == "2"))
         )
     trainer(3).fit(Agrees(), DataLoader(Uneven()))
-    assert notes("agreed") == [{"results": [[2**40 + 2, -(2**40), 1], []], "sockets": not remote}] * 3
+    assert notes("agreed") == notes("agreed", results=[[2**40 + 2, -(2**40), 1], []])
+    assert sorted(each["gloo"] for each in notes("agreed")) == [False, False, remote]
     assert sorted(seen()) == [10 * rank + i for rank in range(3) for i in range(4)]
 
 
