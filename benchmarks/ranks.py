@@ -4,10 +4,12 @@ It times nothing. Only our own traffic counts, not that of the strategy's proces
 """
 
 import gc
+import logging
 import multiprocessing
 import os
 import tempfile
 import threading
+import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,13 +123,14 @@ class Job(pl.LightningModule):
         self.meter, self.folder, self.weight = meter, folder, torch.nn.Parameter(torch.zeros(()))
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.meter.begin("step" if batch_idx == 1 else None)
+        if batch_idx >= 3:  # the first steps belong to the set-up, since they compare the ranks' streams
+            self.meter.begin("step" if batch_idx == 4 else None)
 
     def training_step(self, batch):
         return (self.weight - torch.rand(self.global_rank + 1).sum()).square()
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if batch_idx == 2:
+        if batch_idx == 5:
             self.meter.begin("checkpoint")
             self.trainer.save_checkpoint(Path(self.folder, "last.ckpt"))
             self.meter.begin("validation")
@@ -153,11 +156,13 @@ def run_rank(layout, rank, port, folder, results):
     os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=layout.ranks)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
     pl.seed_everything(0, verbose=False)
     before, meter = open_sockets(), Meter()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     shape = {"accelerator": "cpu", "strategy": "ddp", "devices": layout.per_node, "num_nodes": layout.nodes}
-    trainer = lightning_data.Trainer(**quiet, **shape, max_epochs=1, limit_train_batches=3, num_sanity_val_steps=0)
+    trainer = lightning_data.Trainer(**quiet, **shape, max_epochs=1, limit_train_batches=6, num_sanity_val_steps=0)
     job, held_out = Job(meter, folder), DataLoader(range(8 * layout.ranks + 1), 2)
     meter.begin("set-up")
     trainer.fit(job, DataLoader(lightning_data.shard(Numbers())), held_out)
@@ -230,8 +235,3 @@ def print_costs():
         show(f"{layout.ranks} on {layout.nodes} nodes, counted", counted[-1][1])
     for layout in (Layout(128, 8), Layout(1024, 8)):
         show(f"{layout.ranks:,} on {layout.nodes:,} nodes, computed", compute(counted[-2:], layout), layout)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print_costs()
