@@ -1,0 +1,1 @@
+"""Stages for pre-training: `FileStream` and `pack`."""
