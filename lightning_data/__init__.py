@@ -13,6 +13,7 @@ from lightning_data.loaders.streams.mixing import mix
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
+from lightning_data.pretraining.files.file_stream import FileStream
 from lightning_data.trainer.install import install
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ __all__ = [
     "CycleIterator",
     "DataConnector",
     "DataOptions",
+    "FileStream",
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",

@@ -52,6 +52,7 @@ class LoaderRecord(TypedDict):
     dataset_integers: int | None
     user_epochs: list[list[int]]
     mix: NotRequired[dict[str, Any]]
+    readers: NotRequired[dict[str, Any]]
 
 
 class RankRecord(TypedDict):

@@ -1,5 +1,6 @@
 """What a checkpoint holds of one loader, and whether its position still applies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -46,6 +47,8 @@ def record_of(loader: PreparedLoader, position: Position) -> LoaderRecord:
     )
     if (progress := loader.context.mix_progress) is not None:
         record["mix"] = progress.record((position.epoch, position.cycle), position.entries)
+    if (readers := loader.readers_record(position)) is not None:
+        record["readers"] = readers
     return record
 
 
@@ -100,6 +103,7 @@ class StoredLoader:
     epoch: int  # that the position is in
     borrowed: bool = False  # the rank's own is missing, and this is another's
     user_loads: bool = False  # code of the user's has seen the checkpoint
+    of_all_ranks: Sequence[LoaderRecord] = ()  # that the checkpoint has
 
     @property
     def _own(self) -> bool:
@@ -159,6 +163,8 @@ class StoredLoader:
     def position(self, loader: PreparedLoader) -> Position:
         """Returns where the loader goes on, or refuses. It is asked after the hooks that may change the data."""
         record, position = self.record, self._position(loader)
+        if readers := [each["readers"] for each in self.of_all_ranks if "readers" in each]:
+            position = loader.with_stored_readers(position, readers)
         data = self._changed_data(loader) if self._own else {}
         if not self.inside_epoch:  # anything may change
             if list(data) == ["subset_indices"]:

@@ -136,8 +136,10 @@ class LoopEpochs:
             # The loop left the saved epoch early, and this one starts where that left the stream.
             runner.choose_epoch(saved.epoch)
             alone = Opener(opener.ranks, together=False, look_ahead=False)
-            _, steps = self._open_loaded_epoch(record, alone, back=0 if record.get("read_ahead", True) else 1)
-            next(steps, None)  # the last batch that that loop had read
+            back = 0 if record.get("read_ahead", True) else 1
+            _, steps = self._open_loaded_epoch(record, alone, back)
+            if steps.positions[0].readers is None or not (back or self._loader.is_endless):  # their states are exact
+                next(steps, None)  # the last batch that that loop had read
             runner.end_epoch(steps.close())
             runner.choose_epoch(epoch)
             begun = self._open_epoch(opener)
@@ -215,6 +217,7 @@ class LoopEpochs:
             finished=record["finished"],
             borrowed=own is None,
             from_next_epoch=self._loader.context.options.resume_from_next_epoch,
+            of_all_ranks=[[each] for each in record["loaders"] if each is not None],
         )
         self._runner.load(saved)
         self._common_epoch = saved.epoch

@@ -44,6 +44,7 @@ from lightning_data.objects.parts import (
     overrides_iter,
     samplers_in,
 )
+from lightning_data.pretraining.reading.loader import describe_files
 from lightning_data.randomness import generators
 from lightning_data.ranks.base import Ranks
 from lightning_data.report.stats import Split
@@ -67,7 +68,7 @@ def prepare_dataloader(
     if indexable:
         prepared = _describe_indexed(loader, context, earlier, epoch)
     else:
-        prepared = _describe_stream(loader, context, earlier)
+        prepared = describe_files(loader, context) or _describe_stream(loader, context, earlier)
     _share_caches(loader, [] if indexable else splitters_of(loader), context)
     return replace(prepared, cycle_to=cycle_to, comparable=comparable, outer=process(prepared.loader))
 
@@ -100,7 +101,7 @@ def _share_caches(loader: Any, splitters: list[Splitter], context: Context) -> N
     """Lets a node's ranks share the loader's caches if we split it, and tells the report of them. A collective."""
     parts = [loader.dataset, loader.collate_fn] if is_torch_loader(loader) else [loader]
     parts += [splitter.source for splitter in splitters]
-    split = context.stats.split in (Split.SAMPLES, Split.BATCHES, Split.SHARD)
+    split = context.stats.split in (Split.SAMPLES, Split.BATCHES, Split.SHARD, Split.FILES)
     rank = context.ranks.rank if context.ranks.size > 1 else context.rank
     context.stats.caches.update(join_caches(parts, context.ranks, rank, split))
 

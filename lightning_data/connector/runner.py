@@ -32,6 +32,7 @@ class SavedStage:
     borrowed: bool  # this rank's records are missing, and these are another's
     from_next_epoch: bool  # the option `resume_from_next_epoch`
     user_loads: bool = False  # code of the user's has seen the checkpoint
+    of_all_ranks: Sequence[Sequence[LoaderRecord]] = ()  # the records of each rank that has any
 
     @property
     def skips_rest(self) -> bool:
@@ -146,7 +147,8 @@ class StageRunner:
         """
         self._saved, self._stored, self.epoch = saved, {}, saved.epoch
         for at, (loader, record) in enumerate(zip(self.loaders, saved.records, strict=False)):
-            stored = StoredLoader(record, saved.epoch + saved.finished, saved.borrowed, saved.user_loads)
+            all_ranks = [records[at] for records in saved.of_all_ranks if at < len(records)]
+            stored = StoredLoader(record, saved.epoch + saved.finished, saved.borrowed, saved.user_loads, all_ranks)
             stored.restore_mix(loader.context)
             if is_old_source is None:
                 loader = self.loaders[at] = stored.with_stored_seeds(loader)

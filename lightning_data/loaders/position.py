@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lightning_data.loaders.seeds import EpochSeeds
-from lightning_data.workers.config import StreamState
+from lightning_data.workers.config import ReaderStates, StreamState
 
 
 class PastEpochs(NamedTuple):
@@ -75,6 +75,7 @@ class Position(NamedTuple):
     stream: StreamPosition = StreamPosition()
     restored_by_user: bool = False  # the user's own code has restored this position from a checkpoint
     weights: tuple[EarlierWeights, ...] = ()  # oldest first
+    readers: ReaderStates | None = None  # of a loader of files. Between passes, only those of its endless stages
 
     def after_pass(self, asked: int | None = None, end: PassEnd | None = None) -> "Position":
         """Returns the start of the next pass. ``asked`` is given if that pass depends on how far this one was read."""
@@ -86,7 +87,7 @@ class Position(NamedTuple):
 
     def in_epoch(self, epoch: int) -> "Position":
         """Returns the start of an epoch, given the start of a pass."""
-        return Position(epoch, past=self.past, previous=self.previous, weights=self.weights)
+        return Position(epoch, past=self.past, previous=self.previous, weights=self.weights, readers=self.readers)
 
 
 def _joined(past: tuple[PastEpochs, ...]) -> tuple[PastEpochs, ...]:

@@ -5,7 +5,7 @@ gives can be opened, any number of times. The defaults here suit any iterable; `
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -206,6 +206,11 @@ class PreparedLoader(ABC):
         return False
 
     @property
+    def is_endless(self) -> bool:
+        """Whether it is known never to end, so that no batch is read before it is asked for."""
+        return False
+
+    @property
     def length_may_vary(self) -> bool:
         """Whether it has a sampler that decides its own length in each epoch."""
         return False
@@ -234,6 +239,14 @@ class PreparedLoader(ABC):
     def stream_generators(self) -> dict[str, Any]:
         """Returns, by path, the generators of a stream that run on from pass to pass."""
         return {}
+
+    def readers_record(self, position: Position) -> dict[str, Any] | None:
+        """Returns `Position.readers` as plain data, if it has any."""
+        return None
+
+    def with_stored_readers(self, position: Position, records: Sequence[Mapping[str, Any]]) -> Position:
+        """Returns the position with this rank's part of what `readers_record` gave on the saved run's ranks."""
+        return position
 
     def mix_shares(self) -> list[tuple[int, ...]]:
         """Returns the shares of each `mix` in a stream."""

@@ -34,6 +34,12 @@ def stream_config(loader: DataLoader[Any], context: Context, sources: Sequence[A
     return config
 
 
+def files_config(loader: DataLoader[Any], context: Context) -> WorkerConfig:
+    limit = context.options.max_bad_samples
+    log = BadSampleLog(limit, Refill.NEVER, context.stats, context.name, context.ranks, context.salt) if limit else None
+    return replace(_worker_config(loader, context), static=False, bad_samples=log)
+
+
 def _bad_sample_log(loader: DataLoader[Any], context: Context, sampler: Any, layout: Layout) -> BadSampleLog | None:
     if not (limit := context.options.max_bad_samples):
         return None

@@ -21,6 +21,7 @@ class Split(Enum):
     BATCHES = "batches", "by batches"
     MEMBERS = "members", "each member by itself"
     SHARD = "shard", "by shard()"
+    FILES = "files", "by files"
     OWN = "own", "splits itself"
     DISAGREES = "none", "whole: its sampler differs by rank"
     OFF = "none", "whole: splitting is off"

@@ -24,7 +24,10 @@ class CheckpointReader:
         self._own = record["ranks"][ranks.rank] if ranks.rank < len(record["ranks"]) else None
         self.rank: RankRecord = self._own or next(filter(None, record["ranks"]))
         inside, borrowed = self.phase.inside_epoch, self._own is None
-        self.training = SavedStage(self.rank["loaders"], self.epoch, inside, record["finished"], borrowed, next_epoch)
+        all_ranks = [each["loaders"] for each in record["ranks"] if each is not None]
+        self.training = SavedStage(
+            self.rank["loaders"], self.epoch, inside, record["finished"], borrowed, next_epoch, of_all_ranks=all_ranks
+        )
 
     def seeds(self, fresh: Mapping[Stage, RunSeeds]) -> dict[Stage, RunSeeds]:
         """Returns the stored seeds. A rank without a record keeps its ``fresh`` one, unless all ranks had the same."""

@@ -74,6 +74,17 @@ class StreamState(NamedTuple):
     turn: int = 0  # the worker whose batch comes next
 
 
+StageState = Mapping[str, bytes]  # in parts, each of which is sent again only when it changes
+ReaderState = Mapping[str, StageState]  # by stage
+
+
+class ReaderStates(NamedTuple):
+    """Says where each of a rank's workers is in a `FileStream` and in the stages around it."""
+
+    workers: tuple[ReaderState, ...]
+    turn: int = 0  # the worker whose batch comes next
+
+
 class PassSettings(NamedTuple):
     """What a worker must know of a pass. It gets them with its first request of that pass."""
 
@@ -87,6 +98,7 @@ class PassSettings(NamedTuple):
     start: StreamState | None = None
     mixes: Sequence[MixPlan] = ()  # for each mix in a stream
     spares: Sequence[Any] = ()  # the first entries of the order, to take the place of bad samples
+    readers: ReaderStates | None = None  # from which a loader of files goes on
 
 
 class FetchRequest(NamedTuple):
@@ -105,6 +117,7 @@ class Delivery(NamedTuple):
     state: StreamState | None = None
     sources: Sequence[int] = ()  # for each item, the stream of a mix that it came from
     mixes: Sequence[MixCounts | None] = ()  # for each worker, once it has answered; empty if that is not known
+    readers: ReaderStates | None = None  # after it, in a loader of files
 
 
 @dataclass(eq=False)
@@ -114,6 +127,7 @@ class PassResults:
     deliveries: deque[Delivery] | None = None  # those that the reader has yet to look at; None if it wants none
     dropped: int = 0  # samples of a stream that ``drop_last`` has cut off
     repairs: dict[int, Repair] = field(default_factory=dict)  # by their number, of batches that had bad samples
+    first_items: dict[str, int] = field(default_factory=dict)  # by name, digests for the files that readers share
     error: Exception | None = None  # what the iterator raised, since some wrappers swallow it
     for_step: bool = False  # the batches go to a step of the loop's, and not to code that iterates by itself
 

@@ -36,12 +36,12 @@ class StreamLoaderIter(RankLoaderIter):
             persistent=self.lifetime is Lifetime.PERSISTENT,
         )
         if not loader.num_workers:
-            return ReadStream(InlineServer(loader, make_fetcher, config), config.name, 0), _requests
+            return ReadStream(InlineServer(loader, make_fetcher, config), config.name, 0), stream_requests
         server = ReadStream(PoolServer(loader, make_fetcher, config, self.lifetime), config.name, loader.num_workers)
-        return ReplaceDeadWorkers(server, config), _requests
+        return ReplaceDeadWorkers(server, config), stream_requests
 
 
-def _requests(loader_pass: LoaderPass) -> Iterator[FetchRequest]:
+def stream_requests(loader_pass: LoaderPass) -> Iterator[FetchRequest]:
     return with_settings((FetchRequest(None, 0, number) for number in count()), loader_pass.settings)
 
 
@@ -76,7 +76,7 @@ class ReadStream(ServerWrapper):
             death.request, death.where = None, f" before batch {self._delivered} of the stream"
             if isinstance(death, WorkerTimeoutError):  # as in torch, since reading it all again would only take longer
                 raise RuntimeError(f"In {self._name}, {death}{death.where}. {death.cure}{death.stuck}") from death
-            self._read_from_start(_requests(self._loader_pass))
+            self._read_from_start(stream_requests(self._loader_pass))
             raise
         if self._workers and not self._delivered:
             self._first = fingerprint(delivery.batch, sampled=True)
