@@ -13,6 +13,7 @@ from lightning_data.loaders.streams.mixing import mix
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
+from lightning_data.pretraining.packing import pack
 from lightning_data.trainer.install import install
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ __all__ = [
     "cache",
     "install",
     "mix",
+    "pack",
     "setup_dataloaders",
     "shard",
     "share",

@@ -63,7 +63,7 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         if not isinstance(max_tokens, Real) or not 0 < max_tokens < math.inf:
             raise ValueError(f"`{_NAME}` takes a positive number as `max_tokens`, not {max_tokens!r}.")
         most = 2**62 if max_batch_size is None else whole_number(max_batch_size, "max_batch_size", _NAME)
-        values, self.sampler = _as_array(lengths), sampler
+        values, self.sampler = as_lengths(lengths, _NAME), sampler
         self._buckets = Buckets.of(values, float(max_tokens), most, bool(padded))
         self._sums_lengths = not padded
         self._too_long = np.flatnonzero(self._buckets.of_sample == 0)
@@ -221,7 +221,8 @@ class LengthBatchSampler(SeededSampler[list[int]]):
         return {**limits, "digest_of_lengths": fingerprint(buckets.of_sample, sampled=True)}
 
 
-def _as_array(lengths: Any) -> Numbers:
+def as_lengths(lengths: Any, caller: str) -> Numbers:
+    """Returns the argument ``lengths`` as an array with a number of 0 or more for each sample, or raises."""
     if isinstance(lengths, Iterator | ValuesView):
         lengths = list(lengths)
     elif type(lengths).__module__.startswith("datasets."):  # a column is otherwise read row by row
@@ -232,12 +233,12 @@ def _as_array(lengths: Any) -> Numbers:
         values = np.empty((0, 0))
     if values.ndim > 1 or (values.ndim and values.size and isinstance(values[0], Sized)):
         raise ValueError(
-            f"`{_NAME}` takes one number for each sample as `lengths`, and got sequences: {brief(lengths)}. Pass their"
+            f"`{caller}` takes one number for each sample as `lengths`, and got sequences: {brief(lengths)}. Pass their"
             " lengths, as in `[len(each) for each in samples]`."
         )
     if values.ndim != 1 or values.dtype.kind not in "iuf" or not values.size:
-        raise ValueError(f"`{_NAME}` takes one number for each sample as `lengths`, not {brief(lengths)}.")
+        raise ValueError(f"`{caller}` takes one number for each sample as `lengths`, not {brief(lengths)}.")
     if not values.min() >= 0:
         index = int(np.argmin(values))
-        raise ValueError(f"`{_NAME}` got the length {values[index]} for sample {index}. It must be 0 or more.")
+        raise ValueError(f"`{caller}` got the length {values[index]} for sample {index}. It must be 0 or more.")
     return values
