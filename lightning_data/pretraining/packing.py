@@ -84,7 +84,7 @@ def _refuse_long(sizes: Numbers, length: int) -> None:
     if int(sizes.max(initial=0)) > length:
         long = np.flatnonzero(sizes > length)
         raise ValueError(
-            f"Document {long[0]} has {int(sizes[long[0]])} tokens, and `split=False` keeps it whole in a row of {length}."
-            f" {len(long)} document(s) are too long, up to {int(sizes.max())}. Raise `length`, cut them, leave them out,"
-            " or use `split=True`."
+            f"Document {long[0]} has {int(sizes[long[0]])} tokens, and `split=False` keeps it whole in a row of"
+            f" {length}. {len(long)} document(s) are too long, up to {int(sizes.max())}. Raise `length`, cut them,"
+            " leave them out, or use `split=True`."
         )
