@@ -14,6 +14,7 @@ from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
 from lightning_data.pretraining.files.file_stream import FileStream
+from lightning_data.pretraining.packing import pack
 from lightning_data.trainer.install import install
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "cache",
     "install",
     "mix",
+    "pack",
     "setup_dataloaders",
     "shard",
     "share",
