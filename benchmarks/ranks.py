@@ -26,7 +26,7 @@ from lightning_data.ranks.gloo_link import GlooLink
 from lightning_data.ranks.local_link import LocalLink
 from lightning_data.ranks.topology import children_of, parent_of
 
-PHASES = ("set-up", "step", "validation", "checkpoint", "end of fit", "next set-up")
+PHASES = ("set-up", "step", "comparing step", "validation", "checkpoint", "end of fit", "next set-up")
 HOP = 50e-6  # seconds, also for each operation of the store, which serves one at a time
 BANDWIDTH = 1e9  # bytes a second
 
@@ -123,14 +123,14 @@ class Job(pl.LightningModule):
         self.meter, self.folder, self.weight = meter, folder, torch.nn.Parameter(torch.zeros(()))
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx >= 3:  # the first steps belong to the set-up, since they compare the ranks' streams
-            self.meter.begin("step" if batch_idx == 4 else None)
+        if batch_idx:  # the ranks compare their streams before batches 2, 4, 8, 16 and every 32nd
+            self.meter.begin({1: "comparing step", 2: "step"}.get(batch_idx))
 
     def training_step(self, batch):
         return (self.weight - torch.rand(self.global_rank + 1).sum()).square()
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if batch_idx == 5:
+        if batch_idx == 3:
             self.meter.begin("checkpoint")
             self.trainer.save_checkpoint(Path(self.folder, "last.ckpt"))
             self.meter.begin("validation")
@@ -162,7 +162,7 @@ def run_rank(layout, rank, port, folder, results):
     before, meter = open_sockets(), Meter()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     shape = {"accelerator": "cpu", "strategy": "ddp", "devices": layout.per_node, "num_nodes": layout.nodes}
-    trainer = lightning_data.Trainer(**quiet, **shape, max_epochs=1, limit_train_batches=6, num_sanity_val_steps=0)
+    trainer = lightning_data.Trainer(**quiet, **shape, max_epochs=1, limit_train_batches=4, num_sanity_val_steps=0)
     job, held_out = Job(meter, folder), DataLoader(range(8 * layout.ranks + 1), 2)
     meter.begin("set-up")
     trainer.fit(job, DataLoader(lightning_data.shard(Numbers())), held_out)

@@ -1,11 +1,14 @@
 """Keeps digests of some of a stream's items in shared memory, to check that ranks and workers read the same."""
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import torch
 
 from lightning_data.loaders.streams.shared_rows import SharedRow
 from lightning_data.objects.fingerprint import fingerprint, leaves
+from lightning_data.ranks.base import Ranks
 
 ITEMS = 8  # consecutive items in a window
 _FIELDS = 8  # digests of each item
@@ -78,7 +81,29 @@ def compare(readers: list[ItemDigests]) -> Literal["same", "partly", "different"
     """Compares readers' items. They agree "partly" if some field does, as ids would beside unseeded augmentation."""
     count = min(map(len, readers))
     fields = [[tuple(item[field] for item in seen[:count]) for seen in readers] for field in range(_FIELDS)]
-    alike = [field[0] for field in fields if len(set(field)) == 1]
+    return _verdict([field[0] for field in fields if len(set(field)) == 1])
+
+
+def _verdict(alike: Sequence[Sequence[int]]) -> Literal["same", "partly", "different"]:
+    """Judges by the digests of those fields in which all readers agree."""
     if len(alike) == _FIELDS:
         return "same"
     return "partly" if any(len(set(values)) > 1 for values in alike) else "different"
+
+
+def differing_windows(own: dict[tuple[int, int], ItemDigests], ranks: Ranks) -> list[tuple[int, int]]:
+    """Returns the windows that all ranks hold and `compare` finds different. A collective.
+
+    Each rank compares its items with rank 0's, so the cost does not grow with the ranks.
+    """
+    first, flags = dict(sorted(ranks.broadcast(own).items())), []
+    for key, items in first.items():
+        pairs = list(zip(items, own.get(key, ()), strict=False))
+        flags += [-len(pairs), *(any(a[field] != b[field] for a, b in pairs) for field in range(_FIELDS))]
+    agreed, found = iter(ranks.all_reduce_max(flags)), []
+    for key, items in first.items():
+        count, unlike = -next(agreed), list(islice(agreed, _FIELDS))
+        alike = [[item[field] for item in items[:count]] for field in range(_FIELDS) if not unlike[field]]
+        if count and _verdict(alike) == "different":
+            found.append(key)
+    return found

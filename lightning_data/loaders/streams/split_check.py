@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.streams import hugging_face, webdataset
-from lightning_data.loaders.streams.item_notes import ItemDigests, compare
+from lightning_data.loaders.streams.item_notes import ItemDigests, compare, differing_windows
 from lightning_data.loaders.streams.splitter import Splitter
 from lightning_data.objects.fingerprint import fingerprint, has_unread_parts
 from lightning_data.objects.parts import datasets_in
@@ -123,19 +123,19 @@ class SplitCheck:
         if not self._splitters or ranks.size == 1:
             return
         self._note_unread_items()
-        own = [
-            {0: each.notes.first(), **each.notes.later()} if each.notes and each.deals_items else {}
-            for each in self._splitters
-        ]
-        for windows in zip(*self._of_replicas(ranks, own), strict=False):
-            for start in sorted(set(windows[0]).intersection(*windows)):
-                if len(windows) > 1 and compare([each[start] for each in windows]) == "different":
-                    self._context.warn(
-                        "diverged",
-                        f"The stream in {self._context.name} gave all ranks the same items at first, and gives them"
-                        f" different ones near item {start}, so samples are repeated or missed. Make it the same on"
-                        " every rank: sort its files, seed its shuffling, and do not skip items on one rank alone.",
-                    )
+        own = {
+            (number, start): items
+            for number, each in enumerate(self._splitters)
+            if each.notes and each.deals_items and self._context.replicas > 1
+            for start, items in {0: each.notes.first(), **each.notes.later()}.items()
+        }
+        for _, start in differing_windows(own, ranks):
+            self._context.warn(
+                "diverged",
+                f"The stream in {self._context.name} gave all ranks the same items at first, and gives them"
+                f" different ones near item {start}, so samples are repeated or missed. Make it the same on"
+                " every rank: sort its files, seed its shuffling, and do not skip items on one rank alone.",
+            )
 
     def workers(self, number: int, data: Any) -> None:
         """Takes the first two batches, which are equal if each worker reads the whole stream, and warns of that."""
