@@ -83,7 +83,7 @@ class FileReader:
             if empty_passes > _EMPTY_PASSES * self._plan.readers:
                 raise RuntimeError(
                     f"A `FileStream` with `repeat=True` gets no item from its files, such as"
-                    f" {self._source.files.name(0)!r}, and would wait for ever. Check the files, `read` and `transform`."
+                    f" {self._source.files.name(0)!r}, and would wait for ever. Check `read` and `transform`."
                 )
             self._window = Window(self._window.pass_number + 1)
 

@@ -1,10 +1,9 @@
 """The rank's copy of a loader over files, and the server that follows each of its readers' states."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 from lightning_data.loaders.rank_copy import RankCopy
@@ -15,14 +14,13 @@ from lightning_data.workers.config import Delivery, FetchRequest, LoaderPass, Re
 from lightning_data.workers.fetchers import ENDED, PASSED, Dropped
 from lightning_data.workers.loader_iter import RankLoaderIter
 from lightning_data.workers.pool_server import PoolServer
-from lightning_data.workers.processes.deaths import WorkerDiedError, WorkerTimeoutError
+from lightning_data.workers.processes.deaths import WorkerDiedError
 from lightning_data.workers.server import (
     InlineServer,
     ReplaceDeadWorkers,
     RequestsOf,
     Server,
     ServerWrapper,
-    with_settings,
 )
 from lightning_data.workers.streamed import stream_requests
 
