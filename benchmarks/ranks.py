@@ -7,17 +7,19 @@ import gc
 import logging
 import multiprocessing
 import os
+import pickle
 import tempfile
 import threading
 import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import psutil
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the backend that sends nothing
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_data
@@ -57,11 +59,11 @@ class Meter:
         self.begin(None)
         for link in (LocalLink, GlooLink):
             link.send, link.receive = self._sending(link.send), self._receiving(link.receive)
-            link.__init__ = self._counting("new links", link.__init__)
         for name in ("set", "get", "add", "check", "compare_set", "append", "delete_key"):
             setattr(dist.Store, name, self._asking(name, getattr(dist.Store, name)))
         for module in (alarm, distributed, store_exchange):
             module.poll = self._counting("waits", module.poll)
+        distributed.DistributedRanks.__init__ = self._opening(distributed.DistributedRanks.__init__)
 
     def begin(self, phase):
         self.counts, self._asked, self._link_bytes = self.phases[phase], set(), Counter()
@@ -70,6 +72,14 @@ class Meter:
         def counted(*args, **kwargs):
             self.counts[what] += 1
             return function(*args, **kwargs)
+
+        return counted
+
+    def _opening(self, connect):
+        def counted(*args):
+            before = open_sockets()
+            connect(*args)
+            self.counts["new sockets"] += open_sockets() - before
 
         return counted
 
@@ -109,7 +119,24 @@ class Meter:
 
 
 def open_sockets():
-    return len(psutil.Process().net_connections("all"))
+    return sum("socket:" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+
+
+class Unconnected(pl.strategies.DDPStrategy):
+    """Sends no gradients, and broadcasts through the store. So 64 ranks need no full mesh of sockets."""
+
+    def __init__(self, write, read):
+        super().__init__()
+        self.write, self.read, self.broadcasts = write, read, 0
+
+    def configure_ddp(self):
+        pass
+
+    def broadcast(self, obj, src=0):
+        self.broadcasts += 1
+        if self.global_rank == src:
+            self.write(f"broadcast/{self.broadcasts}", pickle.dumps(obj))
+        return pickle.loads(self.read(f"broadcast/{self.broadcasts}"))
 
 
 class Numbers(IterableDataset):
@@ -123,8 +150,8 @@ class Job(pl.LightningModule):
         self.meter, self.folder, self.weight = meter, folder, torch.nn.Parameter(torch.zeros(()))
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx:  # the ranks compare their streams before batches 2, 4, 8, 16 and every 32nd
-            self.meter.begin({1: "comparing step", 2: "step"}.get(batch_idx))
+        if batch_idx:  # the ranks compare their streams at the 2nd, 4th, 8th, 16th and every 32nd batch
+            self.meter.begin({1: "step", 2: "comparing step"}.get(batch_idx))
 
     def training_step(self, batch):
         return (self.weight - torch.rand(self.global_rank + 1).sum()).square()
@@ -151,39 +178,50 @@ class Job(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def run_rank(layout, rank, port, folder, results):
+def serve_store(ports, over):
+    """Runs in a process of its own, as under torchrun. One with the server's thread could not safely fork."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    ports.put(server.port)
+    over.wait()
+
+
+def run_rank(layout, rank, port, folder, results, over):
     node, local = divmod(rank, layout.per_node)
     os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
-    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=layout.ranks)
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("fake", store=store, rank=rank, world_size=layout.ranks)
+    strategy = Unconnected(partial(dist.Store.set, store), partial(dist.Store.get, store))
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     pl.seed_everything(0, verbose=False)
-    before, meter = open_sockets(), Meter()
+    meter = Meter()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    shape = {"accelerator": "cpu", "strategy": "ddp", "devices": layout.per_node, "num_nodes": layout.nodes}
+    shape = {"accelerator": "cpu", "strategy": strategy, "devices": layout.per_node, "num_nodes": layout.nodes}
     trainer = lightning_data.Trainer(**quiet, **shape, max_epochs=1, limit_train_batches=4, num_sanity_val_steps=0)
     job, held_out = Job(meter, folder), DataLoader(range(8 * layout.ranks + 1), 2)
     meter.begin("set-up")
     trainer.fit(job, DataLoader(lightning_data.shard(Numbers())), held_out)
     meter.begin("next set-up")
     trainer.test(job, held_out, verbose=False)
-    meter.phases["set-up"]["sockets"] = open_sockets() - before
     results.put(dict(meter.phases))
-    dist.barrier()
+    over.wait()
 
 
 def count(layout):
     """Returns each phase's counts: those of the store summed over the ranks, and the others of the busiest rank."""
     context = multiprocessing.get_context("fork")
-    results, server = context.Queue(), dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    results, over = context.Queue(), context.Event()
+    processes = [context.Process(target=serve_store, args=(results, over))]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [(layout, rank, server.port, folder, results) for rank in range(layout.ranks)]
-        processes = [context.Process(target=run_rank, args=each) for each in arguments]
         try:
-            for process in processes:
-                process.start()
-            by_rank = [results.get(timeout=30 + 5 * layout.ranks) for _ in processes]
+            processes[0].start()
+            port = results.get(timeout=30)
+            for rank in range(layout.ranks):
+                processes.append(context.Process(target=run_rank, args=(layout, rank, port, folder, results, over)))
+                processes[-1].start()
+            by_rank = [results.get(timeout=30 + 5 * layout.ranks) for _ in range(layout.ranks)]
+            over.set()
             for process in processes:
                 process.join()
         finally:
@@ -208,7 +246,7 @@ def compute(counted, layout):
             slope = max(many[phase][name] - few[phase][name], 0) / (large.ranks - small.ranks)
             counts[name] = round(many[phase][name] + slope * (layout.ranks - large.ranks))
     # A hub has the store's connection, one to each local rank, and two sockets for each link through gloo.
-    phases["set-up"]["sockets"] = layout.per_node + 2 * (1 + len(children_of(1, layout.nodes)))
+    phases["set-up"]["new sockets"] = layout.per_node + 2 * (1 + len(children_of(1, layout.nodes)))
     return phases
 
 
