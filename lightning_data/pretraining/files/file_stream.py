@@ -49,6 +49,8 @@ class FileStream(IterableDataset[T], StreamStage):
         >>> loader = DataLoader(pack(stream, 2048), batch_size=8, num_workers=4)
     """
 
+    _source: FileSource
+
     def __init__(
         self,
         files: Iterable[Any],

@@ -69,7 +69,8 @@ class FileReader:
     def items(self) -> Generator[Any, None, None]:
         transform, empty_passes = self._source.transform, 0
         while self._source.repeat or not self._window.pass_number:
-            empty_passes += 1
+            if self._window.pass_number >= self._plan.first_whole_pass:
+                empty_passes += 1
             for name, number, item in self._shuffled() if self._source.shuffle else self._in_order():
                 try:
                     result = item if transform is None else self._events.transform(transform, item)

@@ -27,7 +27,8 @@ class FilesIterator(BatchIterator):
         self._position = position._replace(entries=None, readers=settings.readers)
         self._results = PassResults(deque())
         self._reader = LoaderReader(loader, LoaderPass(settings, results=self._results))
-        self._finished, self._next_start = False, None
+        self._finished = False
+        self._next_start: Position | None = None
         # An endless stream has no last batch to look for, and no rank runs out of it.
         self.reads_ahead, self.equal_steps = not root.is_endless, root.is_endless
 
@@ -80,7 +81,7 @@ class FilesIterator(BatchIterator):
             if self._finished and context.stats.sources:  # one source has ended, and the others have unread items
                 context.stats.dropped_exact = False
             self._reader.close()
-            goes_on = position.readers is not None and context.stage == "train" and not context.overfit
+            goes_on = context.stage == "train" and not context.overfit
             readers = carried_on(position.readers, self._root) if goes_on and position.readers else None
             self._next_start = position.after_pass()._replace(readers=readers)
         return self._next_start

@@ -99,7 +99,7 @@ class FilesLoader(PreparedLoader):
         )
 
     def open(self, position: Position, options: ReadOptions) -> BatchIterator:
-        shares_files = any(len(stage.source.files) < self._readers.count for stage in file_stages(self.root))
+        shares_files = any(len(stage.source.files) < self._readers.total for stage in file_stages(self.root))
         sharing = options.ranks if shares_files else Ranks()
         return FilesIterator(self, self.root, position, self._settings(position), sharing)
 

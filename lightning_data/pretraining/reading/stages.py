@@ -26,7 +26,7 @@ class Readers(NamedTuple):
     """Numbers a rank's readers among all. Ranks come first, so that few files are spread over all of them."""
 
     own: Sequence[int]  # for each worker
-    count: int
+    total: int
 
     @classmethod
     def of(cls, rank: int, replicas: int, workers: int) -> "Readers":
@@ -86,10 +86,10 @@ class FilesStage(Stage):
         return self.source.repeat
 
     def first_states(self, seed: int, readers: Readers) -> list[StageState]:
-        return [first_state(Plan(derive_seed(seed, self.path), reader, readers.count)) for reader in readers.own]
+        return [first_state(Plan(derive_seed(seed, self.path), reader, readers.total)) for reader in readers.own]
 
     def redealt(self, states: Sequence[StageState], readers: Readers) -> list[StageState]:
-        plans = redeal(list(map(position_in, states)), len(self.source.files), readers.own, readers.count)
+        plans = redeal(list(map(position_in, states)), len(self.source.files), readers.own, readers.total)
         return list(map(first_state, plans))
 
     def open(self, reading: Reading) -> Generator[Any, None, None]:
@@ -120,7 +120,7 @@ class PackStage(Stage):
 
     def redealt(self, states: Sequence[StageState], readers: Readers) -> list[StageState]:
         waiting = [document for state in states for document in waiting_in(state)]
-        return [packer_state(waiting[reader :: readers.count]) for reader in readers.own]
+        return [packer_state(waiting[reader :: readers.total]) for reader in readers.own]
 
     def open(self, reading: Reading) -> Generator[Any, None, None]:
         packer = self.settings.packer(reading.start[self.key], reading.events(self.path).warn)
