@@ -69,6 +69,8 @@ def _as_array(value: Any) -> NDArray[Any] | None:
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, bytes):
         return np.frombuffer(value, np.uint8)
+    if type(value).__module__.startswith("pyarrow."):  # a cell of a column of lists
+        value = getattr(value, "values", value)
     try:
         column = np.asarray(value)
     except ValueError:  # its members have unequal shapes
