@@ -13,6 +13,7 @@ from lightning_data.loaders.samplers.length_batch_sampler import as_lengths
 from lightning_data.objects.parts import length_of
 from lightning_data.order.packed import Numbers, SplitLayout, WholeLayout
 from lightning_data.pretraining.packed_dataset import PackedDataset, measure
+from lightning_data.pretraining.packed_stream import RowSettings, packed_stream
 
 
 def pack(
@@ -44,7 +45,7 @@ def pack(
     if _is_stream(documents):
         if lengths is not None:
             raise TypeError("`pack` takes `lengths` only for indexable documents. Leave it out for a stream.")
-        raise NotImplementedError
+        return packed_stream(documents, RowSettings(length, bool(split), int(pad_value)))
     sizes = measure(documents) if lengths is None else _checked_lengths(lengths, len(documents))
     if not split:
         _refuse_long(sizes, length)
