@@ -129,7 +129,8 @@ def _lay_out(recipes: list[_Recipe], dtype: Any) -> tuple[Numbers, Numbers]:
     spans = list(pairwise(accumulate((recipe.times for recipe in recipes), initial=0)))
     ticks = np.empty(sum(recipe.times for recipe in recipes), np.uint16)
     for (first, last), draw in zip(spans, draws.tolist(), strict=True):
-        ticks[first:last] = np.arange(draw % _TICKS, (last - first) * _TICKS, _TICKS, np.int64) // (last - first)
+        times = last - first
+        ticks[first:last] = np.arange(draw % _TICKS, times * _TICKS, _TICKS, dtype=np.int64) // times
     rows = np.empty(len(ticks), kind)  # those of each recipe lie together
     for start, places in _sorted_places(ticks):
         rows[start : start + len(places)] = places

@@ -3,8 +3,10 @@
 import io
 import operator
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +25,7 @@ from lightning_data.pretraining.rows import build_row
 from lightning_data.ranks.node import current_node
 
 _QUIET = 1.0  # seconds of measuring before a progress bar shows
+_AT_ONCE = 2**12  # documents that Arrow measures
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
 
@@ -76,14 +79,32 @@ def _cut(value: Any, start: int, stop: int) -> Any:
 
 
 def measure(documents: Any) -> Numbers:
-    """Reads each document once and returns their lengths. Only the first rank shows its progress."""
+    """Returns the length of each document. Only the first rank shows its progress."""
     quiet = current_node().rank > 0 or any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES)
-    lengths = np.empty(len(documents), np.int64)
-    bar = tqdm(range(len(lengths)), "Measuring documents for `pack`", unit="doc", delay=_QUIET, disable=quiet)
-    with _leaving_no_open_file(documents), bar:
-        for number in bar:
-            lengths[number] = document_length(as_document(_read(documents, number), number))
+    lengths, column = np.empty(len(documents), np.int64), _stored_column(documents)
+    title = "Measuring documents for `pack`"
+    with _leaving_no_open_file(documents), tqdm(None, title, len(lengths), delay=_QUIET, disable=quiet) as bar:
+        for start in range(0, len(lengths), _AT_ONCE):
+            stop = min(start + _AT_ONCE, len(lengths))
+            if column is not None and not (cells := column[start:stop].column(0)).null_count:
+                lengths[start:stop] = import_module("pyarrow.compute").list_value_length(cells).to_numpy()
+                bar.update(stop - start)
+                continue
+            for number in range(start, stop):
+                lengths[number] = document_length(as_document(_read(documents, number), number))
+                bar.update()
     return lengths
+
+
+def _stored_column(documents: Any) -> Any:
+    """Returns one column of a Hugging Face dataset without a transform, whose lengths Arrow knows. Otherwise None."""
+    datasets: Any = sys.modules.get("datasets")
+    if type(documents) is not getattr(datasets, "Dataset", None) or documents.format["type"] == "custom":
+        return None
+    for key in as_document(_read(documents, 0), 0) if len(documents) else ():
+        if hasattr(documents.features[key], "feature"):  # as each kind of list has
+            return documents.with_format("arrow", [key])
+    return None
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader, default_collate
 from transformers import BatchEncoding, LlamaConfig, LlamaForCausalLM
 
 from lightning_data import pack
+from lightning_data.pretraining import packed_dataset
+from lightning_data.pretraining.documents import as_document
 from tests import kit
 from tests.pretraining.test_pack import SIZES, TOKENS, Tokens, lists, numbered
 
@@ -61,12 +63,19 @@ def table(documents=DOCUMENTS):
     return datasets.Dataset.from_dict({"input_ids": documents, "labels": documents, "attention_mask": masks})
 
 
+def without_first_token(batch):
+    return {key: [tokens[1:] for tokens in column] for key, column in batch.items()}
+
+
 @pytest.mark.parametrize(
     "make",
     [
         table,
         lambda: table().with_format("numpy"),
         lambda: table().with_format("torch"),
+        lambda: table(DOCUMENTS[::-1]).select(range(7, -1, -1)),
+        lambda: table([[0, *tokens] for tokens in DOCUMENTS]).with_transform(without_first_token),
+        lambda: table().add_column("text", ["a"] * 8).with_format("numpy", ["input_ids", "labels"]),
         lambda: table()["input_ids"],
         lambda: table().to_pandas()["input_ids"],
         lambda: pa.chunked_array([DOCUMENTS[:3], DOCUMENTS[3:]]),
@@ -84,3 +93,14 @@ def test_a_hugging_face_dataset_with_a_column_of_lengths_resumes_on_other_ranks(
     first.fit(Tokens(), DataLoader(rows, 2, shuffle=True, num_workers=1))
     kit.trainer(1).fit(Tokens(), DataLoader(rows, 3, shuffle=True), ckpt_path="ckpt/3.ckpt")
     kit.assert_once(kit.seen(), TOKENS)
+
+
+def test_a_hugging_face_dataset_is_measured_without_making_lists_of_its_rows(monkeypatch):
+    data, measured = table(1000 * DOCUMENTS), []
+    monkeypatch.setattr(packed_dataset, "as_document", lambda *given: measured.append(given) or as_document(*given))
+    assert len(pack(data, 52)) == 1000 and len(measured) == 1
+
+
+def test_a_missing_cell_is_refused_by_its_number():
+    with pytest.raises(TypeError, match="'input_ids' of document 1 is None"):
+        pack(datasets.Dataset.from_dict({"input_ids": [[1], None]}), 4)

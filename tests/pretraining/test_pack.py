@@ -380,8 +380,8 @@ def test_the_documents_follow_the_epoch_and_their_generator_is_seeded_and_resume
 )
 def test_very_many_documents_get_no_warning(kind):
     rows = pack([kind([1, 2]) for _ in range(40_000)], 8, lengths=[2] * 40_000)
-    trainer(1, max_steps=1).fit(Tokens(), DataLoader(rows, 2, shuffle=True))
-    assert not warned("generator")
+    (run := trainer(1, max_steps=1)).fit(Tokens(), DataLoader(rows, 2, shuffle=True))
+    assert not warned("generator") and "stopped short" not in str(run.data_report())
 
 
 @pytest.mark.slow
