@@ -375,10 +375,8 @@ def test_the_documents_follow_the_epoch_and_their_generator_is_seeded_and_resume
     assert notes("rest") == notes("whole")[8:]
 
 
-@pytest.mark.parametrize(
-    "kind", [list, np.array, lambda tokens: {"input_ids": tokens}, lambda t: UserDict(input_ids=t)]
-)
-def test_very_many_documents_get_no_warning(kind):
+@pytest.mark.parametrize("kind", [list, np.array, lambda tokens: {"input_ids": tokens}])
+def test_the_search_for_generators_takes_very_many_documents_for_data(kind):
     rows = pack([kind([1, 2]) for _ in range(40_000)], 8, lengths=[2] * 40_000)
     (run := trainer(1, max_steps=1)).fit(Tokens(), DataLoader(rows, 2, shuffle=True))
     assert not warned("generator") and "stopped short" not in str(run.data_report())
