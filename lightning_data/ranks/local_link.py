@@ -11,6 +11,7 @@ from contextlib import suppress
 
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 _LENGTH = struct.Struct("q")
+_SMALL = 256  # bytes, which hold a step's agreement
 
 
 def same_user(connection: socket.socket) -> bool:
@@ -31,7 +32,10 @@ class LocalLink:
 
     def receive(self) -> bytes:
         """Returns the next message. It cannot read beyond that, since the two ranks take turns."""
-        data = bytearray()
+        first = self._socket.recv(_SMALL)
+        if len(first) > _LENGTH.size and len(first) == _LENGTH.size + _LENGTH.unpack_from(first)[0]:
+            return first[_LENGTH.size :]
+        data = bytearray(first)
         while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
             if not (piece := self._socket.recv(2**16)):
                 raise ConnectionResetError

@@ -36,7 +36,7 @@ class Tree:
     closed: bool = False
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        return self._reduce(f"max {len(values)}", list(map(int, values)), _maxima)
+        return self._reduce(len(values), list(map(int, values)), _maxima)
 
     def broadcast(self, value: T, source: int) -> T:
         (data,) = self._reduce(f"from {source}", self._own(value) if self.rank == source else {}, _united)
@@ -50,8 +50,11 @@ class Tree:
     def _own(self, value: object) -> _Pickles:
         return {pickle.dumps(value): [self.rank]}
 
-    def _reduce(self, kind: str, value: T, combine: Callable[[T, T], T], answer: T | None = None) -> T:
-        """Returns all ranks' values combined. If there is an ``answer``, the ranks other than 0 get that instead."""
+    def _reduce(self, kind: object, value: T, combine: Callable[[T, T], T], answer: T | None = None) -> T:
+        """Returns all ranks' values combined. If there is an ``answer``, the ranks other than 0 get that instead.
+
+        Each message carries the ``kind`` of the collective, so that a rank that is in another is noticed.
+        """
         if self.closed:
             raise dist.DistNetworkError("This rank waited to agree with the others, and their connection is closed.")
         started = time.monotonic()
@@ -85,7 +88,7 @@ class Tree:
             link.close()
 
 
-def _read(message: bytes, kind: str) -> Any:
+def _read(message: bytes, kind: object) -> Any:
     theirs, value = pickle.loads(message)
     if theirs != kind:
         raise ConnectionAbortedError(theirs, kind)
