@@ -28,7 +28,7 @@ def own_store() -> "dist.Store":
         return default_store()
     # A later server may have the same port, so each marks itself.
     server = store.compare_set("lightning_data/server", "", secrets.token_hex(8))
-    return _connect(store.host, store.port, store.timeout, server, os.getpid())
+    return _connect(store.host, store.port, store.timeout, server, os.getpid())  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1)
