@@ -1,7 +1,8 @@
 """Reads loaders so that each sample counts once, and a step that communicates still meets equal batches everywhere.
 
 Ranks are left uneven until a step is seen to communicate. From then on uneven batches are cut into equal ones, and
-ranks that have none *replay* another's.
+ranks that have none *replay* another's. That holds for the rest of the run, since a CUDA graph shows its collectives
+only while it is recorded.
 """
 
 import math
@@ -39,7 +40,7 @@ class Collectives(Enum):
 
 
 class ExactEvaluation:
-    """One pass over one loader, or over several in step. It learns nothing from earlier ones, so it resumes exactly."""
+    """One pass over one loader, or over several in step."""
 
     def __init__(
         self,
@@ -53,8 +54,11 @@ class ExactEvaluation:
         self._before_step = before_step  # on all ranks, also on one that has no batch
         self._loaders, self._mode, self._limit, self._ranks = loaders, mode, limit, ranks
         self._suspects, self._watches = collectives is Collectives.SUSPECTED, collectives is not Collectives.CERTAIN
-        self._communicates = collectives is Collectives.CERTAIN
-        self.guard = StepGuard(ranks, loaders[0].context)
+        self._context = loaders[0].context
+        known = self._context.stage in self._context.communicating
+        self._communicates = known or collectives is Collectives.CERTAIN
+        # One rank may record a graph while another replays one, so then only steps that we make uneven are checked.
+        self.guard = StepGuard(ranks, self._context, checks_even_steps=not known)
         self.steps = 0  # that any rank has run
         self.replays = False  # this rank has replayed
 
@@ -74,6 +78,8 @@ class ExactEvaluation:
         """Returns the maximum of each value, and tells all ranks whether a step has communicated. A collective."""
         talked, *rest = self.guard.agree([self.guard.seen or self._assumed, *values])
         self._communicates |= bool(talked)
+        if talked and not self._assumed:
+            self._context.communicating.add(self._context.stage)
         return rest
 
     def _needs_equal_batches(self, lacking: bool, cuts: bool = True) -> bool:

@@ -53,8 +53,8 @@ def _to_own_gpu(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 
 
 class StepGuard:
-    def __init__(self, ranks: Ranks, context: Context) -> None:
-        self._ranks, self._context = ranks, context
+    def __init__(self, ranks: Ranks, context: Context, checks_even_steps: bool = True) -> None:
+        self._ranks, self._context, self._checks_even_steps = ranks, context, checks_even_steps
         self.seen = False  # a step has communicated on this rank
         self.uneven = False  # in a step whose batches may differ, where every collective is checked
         self._checking = False  # in other steps only the first is
@@ -78,7 +78,7 @@ class StepGuard:
     @contextmanager
     def step(self, samples: int, data: list[Any], uneven: bool) -> Iterator[None]:
         """Watches a step that runs in the block. The block ends in a collective if the step is ``uneven``."""
-        self._batch, self.uneven, self._checking = (samples, data), uneven, True
+        self._batch, self.uneven, self._checking = (samples, data), uneven, uneven or self._checks_even_steps
         try:
             yield
             while self.uneven and self._checking and self._settle(_Doing.DONE):

@@ -42,6 +42,7 @@ class Context:
     sampler_progress: dict[str, MixProgress] = field(default_factory=dict)  # of the run's training loaders, by salt
     tuning: dict[str, Tuning] = field(default_factory=dict)  # by salt, so that a reloaded loader keeps its workers
     draws: DrawLog = field(default_factory=DrawLog)
+    communicating: set[Stage] = field(default_factory=set)  # the stages whose step this run has seen communicate
     feed: CudaFeed | None = None
     warned: set[tuple[str, str]] = field(default_factory=set)
 

@@ -141,6 +141,29 @@ class SeededRng:
         pass
 
 
+class BatchRng(SeededRng):
+    """The scope of a batch that a rank loads itself. It also covers the current GPU's generator, once CUDA is in use.
+
+    That generator's state is a seed and an offset on the host, so this does not wait for the GPU.
+    """
+
+    _gpu: tuple[torch.Generator, torch.Tensor] | None = None
+
+    def __enter__(self) -> None:
+        # Beside another thread, the model may be drawing, and must not be put back.
+        if torch.cuda.is_initialized() and threading.current_thread() is threading.main_thread():
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            self._gpu = generator, generator.get_state()
+            generator.manual_seed(self.seed)
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self._gpu is not None:
+            (generator, state), self._gpu = self._gpu, None
+            generator.set_state(state)
+
+
 class IsolatedRng(SeededRng):
     """A scope in which the global generators start from ``seed`` once, and then go on where they left off."""
 

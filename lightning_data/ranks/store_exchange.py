@@ -53,6 +53,10 @@ class StoreExchange:
 
         return watcher_thread("exchange", watch)
 
+    @property
+    def store(self) -> "dist.Store":
+        return self._store
+
 
 class Rounds:
     """A series of exchanges. Any rank opens the current round by answering it, and each rank answers it once."""

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_data.objects.pickling import CopyingPickler, UnpicklableError
+from lightning_data.trainer.ctrl_c import announce_stop, may_take_ctrl_c
 from lightning_data.workers.processes.open_files import read_only_files, reopen
 from lightning_data.workers.processes.shipping import Shipper
 
@@ -25,12 +26,78 @@ class Outcome(NamedTuple):
     rows: list[dict[str, Any]]  # of the report
     predictions: Any
     stopped: bool  # the ranks agreed to stop on SIGTERM
+    interrupted: bool  # or on Ctrl+C
+
+
+class RankMarks:
+    """A file in which each rank tells the launching process that it holds Ctrl+C back, and later that it is saving."""
+
+    def __init__(self, outcome_path: Path) -> None:
+        self.path = outcome_path.with_suffix(".marks")
+
+    def mark_deferring(self) -> None:
+        self._append(b"d")
+
+    def mark_saving(self) -> None:
+        self._append(b"s")
+
+    def deferring(self) -> int:
+        return self._read().count(b"d")
+
+    def saving(self) -> bool:
+        return b"s" in self._read()
+
+    def _append(self, mark: bytes) -> None:
+        with open(self.path, "ab", opener=partial(os.open, mode=0o600)) as file:
+            file.write(mark)
+
+    def _read(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
 
 
 @dataclass
 class Launch:
     path: Path  # where local rank 0 leaves its results
     terminated: bool = False  # this process has got a SIGTERM that would have ended it
+    interrupted: bool = False  # it has got Ctrl+C, and has left it to the ranks to save
+    killed: bool = False  # it has then got a second, and has killed them
+
+
+class _CtrlCForwarder:
+    """Handles Ctrl+C in the launching process, which may get it alone, as in a notebook, or along with its ranks."""
+
+    def __init__(self, launcher: Any, launch: Launch) -> None:
+        self._launcher, self._launch, self._marks = launcher, launch, RankMarks(launch.path)
+
+    def __call__(self, signum: int, frame: Any) -> None:
+        ranks = self._launcher.procs
+        if not ranks or self._marks.deferring() < len(ranks):  # no callback saves, or they are still setting up
+            raise KeyboardInterrupt
+        if not self._launch.interrupted:
+            self._launch.interrupted = True
+            self._launcher.kill(signum)
+            announce_stop()
+        elif not self._marks.saving():  # Lightning, too, lets no Ctrl+C cut a checkpoint short
+            self._launch.killed = True
+            for rank in ranks:
+                rank.kill()
+
+    def remove(self) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if not may_take_ctrl_c() or os.name != "posix":  # on Windows, sending the signal would kill the ranks
+            yield
+            return
+        signal.signal(signal.SIGINT, self)
+        try:
+            yield
+        except Exception:
+            if not self._launch.killed:  # or `on_exception` would save this process's untrained model
+                raise
+        finally:
+            self.remove()
 
 
 class _SigtermForwarder:
@@ -71,9 +138,10 @@ class _SigtermForwarder:
 
 
 def _stop_forwarding() -> None:
-    """Removes the handler right at a fork, since XLA runs its ranks in threads, which may not set one."""
-    if isinstance(inherited := signal.getsignal(signal.SIGTERM), _SigtermForwarder):
-        inherited.remove()
+    """Removes the handlers right at a fork, since XLA runs its ranks in threads, which may not set one."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if isinstance(inherited := signal.getsignal(number), _SigtermForwarder | _CtrlCForwarder):
+            inherited.remove()
 
 
 if hasattr(os, "register_at_fork"):
@@ -138,7 +206,7 @@ def _launch(launcher: Any, launch: Launch, function: Any, *args: Any, trainer: A
     sender._wrapping_function = _RankEntryPoint(launcher._wrapping_function, trainer, function, args, kwargs)
     sender.procs = []
     try:
-        with _SigtermForwarder(sender, launch).installed():
+        with _SigtermForwarder(sender, launch).installed(), _CtrlCForwarder(sender, launch).installed():
             return sender.launch(None, trainer=_LocalTrainerProxy(trainer))
     finally:
         del sender._wrapping_function
@@ -156,6 +224,7 @@ def launching(trainer: Any) -> Iterator[Launch]:
     finally:
         vars(launcher).pop("launch", None)
         launch.path.unlink(missing_ok=True)
+        RankMarks(launch.path).path.unlink(missing_ok=True)
 
 
 def terminate_launcher() -> None:

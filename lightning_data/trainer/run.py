@@ -51,6 +51,7 @@ class Run:
     tuning: dict[str, Tuning] = field(default_factory=dict)
     draws: DrawLog = field(default_factory=DrawLog)
     warned: set[tuple[str, str]] = field(default_factory=set)
+    communicating: set[Stage] = field(default_factory=set)
     skipped_steps: SkippedSteps = field(default_factory=SkippedSteps)
     watchers: list[Callable[[], None]] = field(default_factory=list)  # called by the thread that watches the store
     scope: ExitStack = field(default_factory=ExitStack)  # ends with the run
@@ -100,6 +101,7 @@ class Run:
             tuning=self.tuning,
             draws=self.draws,
             warned=self.warned,
+            communicating=self.communicating,
             distributed=place.distributed,
             feed=self.feed,
             **{"options": self.options, **details},

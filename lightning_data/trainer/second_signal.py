@@ -1,4 +1,7 @@
-"""Ends a rank that is stuck when it gets SIGTERM again. Python's handlers do not run while it waits in a collective."""
+"""Passes the first SIGTERM on, and ends a rank that is stuck when it gets a second.
+
+A thread does both, since Python's handlers do not run during a backward pass or a collective.
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from subprocess import Popen
 
@@ -25,8 +28,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def ending_on_second_sigterm(rank: int, started: Sequence[Popen[bytes]]) -> Iterator[None]:
-    """Ends this rank, and the ranks that it has ``started``, if a second SIGTERM comes within the block."""
+def watching_sigterm(rank: int, started: Sequence[Popen[bytes]], pass_on: Callable[[], None]) -> Iterator[None]:
+    """Within the block, SIGTERM calls ``pass_on``. A second ends this rank, and the ranks that it has ``started``."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -38,7 +41,7 @@ def ending_on_second_sigterm(rank: int, started: Sequence[Popen[bytes]]) -> Iter
             yield
             return
         _listening.append(writer)
-        watched = reader, rank, started, signal.getsignal(signal.SIGTERM)
+        watched = reader, rank, started, pass_on, signal.getsignal(signal.SIGTERM)
         thread = threading.Thread(target=_watch, args=watched, name="lightning_data signals", daemon=True)
         thread.start()
         try:
@@ -50,12 +53,15 @@ def ending_on_second_sigterm(rank: int, started: Sequence[Popen[bytes]]) -> Iter
             thread.join()
 
 
-def _watch(reader: socket.socket, rank: int, started: Sequence[Popen[bytes]], handler: object) -> None:
+def _watch(
+    reader: socket.socket, rank: int, started: Sequence[Popen[bytes]], pass_on: Callable[[], None], handler: object
+) -> None:
     first = None
     reader.settimeout(None)
     while numbers := reader.recv(64):
         if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is handler:  # or the user has taken over
             first = first or time.monotonic()
+            pass_on()
             if time.monotonic() - first >= _GAP:
                 print(f"Rank {rank} got SIGTERM again, and ends without a checkpoint.", file=sys.stderr, flush=True)
                 for process in started:

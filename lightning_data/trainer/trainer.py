@@ -1,6 +1,7 @@
 """Defines what our Trainer adds to Lightning's."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,7 +21,14 @@ from lightning_data.trainer.arguments import NOT_GIVEN, check_arguments
 from lightning_data.trainer.connector import TrainerConnector
 from lightning_data.trainer.inserted_base import with_inserted_base
 from lightning_data.trainer.install import installed_options
-from lightning_data.trainer.launching import Outcome, launching, leave_results, read_results, terminate_launcher
+from lightning_data.trainer.launching import (
+    Outcome,
+    RankMarks,
+    launching,
+    leave_results,
+    read_results,
+    terminate_launcher,
+)
 from lightning_data.trainer.loader_hooks import LoaderHooks
 from lightning_data.trainer.loops.fit_loop import fit_loop_of
 from lightning_data.trainer.loops.prediction_loop import PredictionLoopMixin
@@ -127,26 +135,39 @@ class TrainerMixin(TrainerBase):
                 results = call()
             finally:
                 self._outcome_path = None
+            if launch.killed:
+                self._end_interrupted()
             if not launch.path.exists():  # the Tuner ended the run
                 return results
             outcome = read_results(launch.path)
         self._data_adapter.launching_fit, self._has_looped = False, True
         self.data_connector._record(outcome.rows)
         # Not inside Lightning's call, whose `on_exception` would overwrite the ranks' checkpoint.
+        if outcome.interrupted or launch.interrupted:
+            self._end_interrupted()
         if outcome.stopped or launch.terminated:
             self._signal_connector.received_sigterm = True
             raise self._lightning_names.SIGTERMException
         return results if outcome.predictions is None else outcome.predictions
 
+    def _end_interrupted(self) -> None:
+        """Ends the launching process as Lightning does on Ctrl+C, but leaves ``on_exception`` to the ranks."""
+        self.state.status = type(self.state.status).INTERRUPTED
+        sys.exit(1)
+
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if self._data_adapter.running or not isinstance(self.strategy.launcher, self._lightning_names.Launcher):
             return self._run_here(*args, **kwargs)
-        results, stopped = None, False
+        results, stopped, interrupted = None, False, False
         try:
             results = self._run_here(*args, **kwargs)
-        except self._lightning_names.SIGTERMException as signalled:
-            if not (stopped := preemption_of(self._data_adapter).agreed):
+        except BaseException as signalled:
+            preemption = preemption_of(self._data_adapter)
+            if not (stopped := preemption.is_agreed_stop(signalled)):
                 raise
+            if preemption.marks is not None:
+                preemption.marks.mark_saving()
+            interrupted = isinstance(signalled, KeyboardInterrupt)
             self._lightning_names.interrupt(self, signalled)  # Lightning does this only in the launching process
             self._teardown()
         if self._outcome_path is None:  # a subclass has called Lightning's `fit` by name, so nobody reads an outcome
@@ -155,7 +176,8 @@ class TrainerMixin(TrainerBase):
             return results
         gathered = self.state.fn == "predict" and cast(PredictionLoopMixin, self.predict_loop).gathers
         if self._report_rows is not None:
-            leave_results(self._outcome_path, Outcome(self._report_rows, results if gathered else None, stopped))
+            outcome = Outcome(self._report_rows, results if gathered else None, stopped, interrupted)
+            leave_results(self._outcome_path, outcome)
         return None if gathered else results
 
     def _run_here(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +188,8 @@ class TrainerMixin(TrainerBase):
             connector.options, SeedSource(self._call_state or CallState()), draws=self._dataset_draws or DrawLog()
         )
         adapter.launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(adapter)
-        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(adapter)]
+        marks = self._outcome_path and RankMarks(self._outcome_path)
+        self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(adapter, marks)]
 
         def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with self._loader_hooks.building_in_configure_optimizers(resuming=ckpt_path is not None):
@@ -191,19 +214,20 @@ class TrainerMixin(TrainerBase):
         adapter.setup_scope.close()
         if self.state.fn == "fit":
             self._mix_progress = adapter.run.sampler_progress
+        preemption = preemption_of(adapter)
         try:
             results = super()._run_stage()
-        except self._lightning_names.SIGTERMException:
-            if preemption_of(adapter).agreed:
-                preemption_of(adapter).requeue_if_agreed()
+        except BaseException as error:
+            if preemption.is_agreed_stop(error):
+                preemption.requeue_if_agreed()
                 self._gather_state_and_report()
-            raise
-        except BaseException:
-            if self.state.fn == "fit" and adapter.run.ranks.size > 1:  # they may have stopped at different steps
+            elif self.state.fn == "fit" and adapter.run.ranks.size > 1:  # they may have stopped at different steps
                 self._mix_progress = {}
             raise
-        preemption_of(adapter).meet()
+        preemption.meet()
         self._gather_state_and_report()
+        if preemption.interrupt is not None:
+            raise preemption.interrupt
         if self.state.fn != "predict":  # for hooks that gather evaluation outputs as late as `teardown`
             adapter.run.scope.enter_context(padding_after_evaluation(adapter))
         return results

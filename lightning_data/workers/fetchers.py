@@ -12,7 +12,7 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.notes import add_note
 from lightning_data.order.keys import derive_seed
 from lightning_data.randomness.draw_log import DrawLog
-from lightning_data.randomness.global_rng import RngState, SeededRng, rng_lock, seed_globals
+from lightning_data.randomness.global_rng import BatchRng, RngState, SeededRng, rng_lock, seed_globals
 from lightning_data.workers.bad_samples.replacing import may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, WorkerState
 from lightning_data.workers.errors import name_samples
@@ -95,7 +95,7 @@ class IndexFetcher(Fetcher):
     threads: int = 0
     home: int | None = None  # the only thread that may swap the rank's generators, if others would race with it
     advice: str = ""  # added to the errors that `max_bad_samples` would skip
-    _scope: SeededRng = field(default_factory=SeededRng)
+    _scope: BatchRng = field(default_factory=BatchRng)
     _threads: Threads | None = None
 
     def fetch(self, request: FetchRequest) -> Any:

@@ -338,3 +338,27 @@ def test_prediction_never_pads_so_its_error_names_another_cure():
 
     with raises(UnevenEvaluationError, "gather_predictions=True"):
         trainer().predict(Gathers(), DataLoader(Ids(11), 2))
+
+
+class ReplaysGraphs(Recorder):
+    """As under CUDA graphs, only a rank's first collective for each shape passes through torch's dispatcher."""
+
+    shapes = ()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("mean", batch.float().mean(), batch_size=len(batch), sync_dist=True)
+        shape = self.current_epoch * self.global_rank  # later on, one rank records while the other replays
+        if shape in self.shapes:
+            dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([torch.ones(1)]).wait()
+        else:
+            self.shapes += (shape,)
+            dist.all_reduce(torch.ones(1))
+
+    def on_validation_end(self):
+        note("means", values=[each.item() for each in self.trainer.callback_metrics.values()])
+
+
+@pytest.mark.timeout(60)
+def test_a_step_that_has_communicated_is_known_to_in_later_loaders_and_epochs():
+    trainer(max_epochs=3).fit(ReplaysGraphs(), DataLoader(Ids(4)), [DataLoader(Ids(7)), DataLoader(shard(Stream(5)))])
+    assert notes("means") == [{"values": [3, 2]}] * 6

@@ -1,5 +1,6 @@
 """SIGTERM and SLURM's requeue signal, sent to real ranks."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -18,7 +19,9 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from lightning_data import shard
+from lightning_data.ranks import requests
 from lightning_data.ranks.distributed import DistributedRanks
+from lightning_data.ranks.polling import poll
 from lightning_data.trainer import second_signal
 from tests.conformance import Noisy
 from tests.kit import Augmented, Ids, Recorder, Stream, note, notes, seen, start_ranks, trainer, wait_for, warned
@@ -292,6 +295,60 @@ def test_a_second_sigterm_ends_a_rank_that_is_stuck_in_a_collective(monkeypatch)
     ranks[0].terminate()
     assert wait_for(ranks[:1]) == [128 + signal.SIGTERM]
     assert psutil.wait_procs([child], 5)[0] or child.status() == psutil.STATUS_ZOMBIE
+
+
+class Busy(Signalled):
+    """Rank 0 stays in one call of C, where no handler runs, until the file `go` exists."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and self.global_rank == 0:
+            ctypes.CDLL(None).system(b"touch busy; timeout 30 sh -c 'until [ -e go ]; do sleep 0.02; done'")
+
+
+def test_rank_0_passes_sigterm_on_while_it_is_busy():
+    """Later, a rank that got the scheduler's signal too would take it for a second."""
+
+    def rank():
+        run = trainer(2, "ddp")
+        if os.environ["LOCAL_RANK"] == "0":
+            script = "trap 'echo got >> passed' TERM; touch ready; for i in $(seq 200); do sleep 0.02; done"
+            run.strategy._launcher = _SubprocessScriptLauncher(run.strategy.cluster_environment, 2, 1)
+            run.strategy.launcher.procs = [subprocess.Popen(["sh", "-c", script])]
+        run.fit(Busy("first"), indexable()[0])
+
+    ranks = start_ranks(rank)
+    assert poll(lambda: Path("busy").exists() and Path("ready").exists(), 30)
+    ranks[0].terminate()
+    passed = poll(Path("passed").exists, 10)
+    Path("go").touch()
+    assert passed and wait_for(ranks) == [0, 0] and Path("passed").read_text() == "got\n"
+
+
+class HoldsTheGil(Signalled):
+    """As a compiled step whose launch queue is full, rank 0 holds the GIL until rank 1 has begun a later step."""
+
+    def training_step(self, batch, batch_idx):
+        if self.tag == "first" and self.global_rank == 1:
+            Path(f"began{batch_idx}").touch()
+        return super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.tag != "first" or batch_idx != 2:
+            return
+        if self.global_rank == 0:
+            wait = b"touch holding; timeout 20 sh -c 'until [ -e began3 ]; do sleep 0.02; done'"
+            note("released", status=ctypes.PyDLL(None).system(wait))
+        else:
+            assert poll(Path("holding").exists, 20)
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signalled_rank_goes_on_while_another_cannot_answer(monkeypatch):
+    monkeypatch.setattr(requests, "_PATIENCE", 0.1)
+    with pytest.raises(SIGTERMException):
+        fit(HoldsTheGil("first"), indexable())
+    assert notes("released") == [{"status": 0}]
+    assert_resumes(indexable)
 
 
 class TakesOver(Recorder):

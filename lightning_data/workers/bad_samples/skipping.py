@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_data.order.layout import is_batch
-from lightning_data.randomness.global_rng import SeededRng
+from lightning_data.randomness.global_rng import BatchRng
 from lightning_data.workers.bad_samples.replacing import (
     NOWHERE,
     BadSample,
@@ -90,7 +90,7 @@ class SkippingFetcher(IndexFetcher):
             else:
                 return self._collated(samples, indices)
         replacer = self._replacer(lambda index: load([index]), suspect)
-        with SeededRng(request.seed):  # so that a batch that was only suspected gets the same draws
+        with BatchRng(request.seed):  # so that a batch that was only suspected gets the same draws
             replacer.load(indices)
         return self._result(replacer, load_good)
 

@@ -9,11 +9,28 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+_outlived = [signal.SIGTERM]
 
-def outlive_sigterm() -> None:
-    """Makes this worker ignore SIGTERM, by a handler. Programs that it starts would inherit ``SIG_IGN``."""
+
+def outlived_signals() -> tuple[int, ...]:
+    """Returns the signals that a worker must outlive if this rank starts it now."""
+    return tuple(_outlived)
+
+
+@contextmanager
+def workers_outliving_ctrl_c() -> Iterator[None]:
+    _outlived.append(signal.SIGINT)
+    try:
+        yield
+    finally:
+        _outlived.remove(signal.SIGINT)
+
+
+def outlive(numbers: tuple[int, ...]) -> None:
+    """Makes this worker ignore the signals, by a handler. Programs that it starts would inherit ``SIG_IGN``."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
 
 
 @contextmanager
@@ -32,7 +49,7 @@ def killed_when_terminated() -> Iterator[None]:
 def own_workers_outliving_sigterm(loader: Any) -> Iterator[None]:
     """Makes the workers outlive SIGTERM that a DataLoader starts by itself in the block."""
     init = loader.worker_init_fn
-    vars(loader)["worker_init_fn"] = partial(_start, init)
+    vars(loader)["worker_init_fn"] = partial(_start, init, outlived_signals())
     try:
         with killed_when_terminated():
             yield
@@ -40,7 +57,7 @@ def own_workers_outliving_sigterm(loader: Any) -> Iterator[None]:
         vars(loader)["worker_init_fn"] = init
 
 
-def _start(init: Callable[[int], None] | None, worker: int) -> None:
-    outlive_sigterm()
+def _start(init: Callable[[int], None] | None, signals: tuple[int, ...], worker: int) -> None:
+    outlive(signals)
     if init is not None:
         init(worker)

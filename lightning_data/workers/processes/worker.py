@@ -22,7 +22,7 @@ from lightning_data.workers.processes.forking import end_with_parent
 from lightning_data.workers.processes.native_threads import use_one_native_thread
 from lightning_data.workers.processes.open_files import Offsets, reopen
 from lightning_data.workers.processes.shipping import Shipper, arrive
-from lightning_data.workers.processes.sigterm import outlive_sigterm
+from lightning_data.workers.processes.sigterm import outlive, outlived_signals
 from lightning_data.workers.processes.sizes import bytes_in
 from lightning_data.workers.processes.stacks import answer_with_stacks
 from lightning_data.workers.torch_names import WorkerInfo, explain_crashes, numpy_seed, worker_module
@@ -64,6 +64,7 @@ class WorkerJob:
     worker_init_fn: Callable[[int], None] | None
     files: Offsets = field(default_factory=list)  # in which a forked worker needs an offset of its own
     pid: int = field(default_factory=os.getpid)
+    signals: tuple[int, ...] = field(default_factory=outlived_signals, kw_only=True)
 
     def enter_process(self, worker: int) -> bool:
         """Sets up a new worker process. Returns False, and does nothing, in a worker that is a thread."""
@@ -74,7 +75,7 @@ class WorkerJob:
         reopen(self.files)
         end_with_parent()
         explain_crashes()
-        outlive_sigterm()
+        outlive(self.signals)
         return True
 
     def initialise(self, worker: int) -> None:
