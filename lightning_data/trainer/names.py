@@ -145,7 +145,8 @@ class Lightning:
     Results = _need(
         "trainer.connectors.logger_connector.result",
         "_ResultCollection",
-        "log(fx,name,value) update_metrics(key,value,batch_size) metrics(on_step) _get_cache(result_metric,on_step)",
+        "log(fx,name,value,sync_dist_fn=,batch_size=,metric_attribute=)"
+        " update_metrics(key,value,batch_size) metrics(on_step) _get_cache(result_metric,on_step)",
     )
     # We keep these rules of Lightning's.
     parse_limit: Callable[[object, float, float], float] = _need(

@@ -1,5 +1,6 @@
-"""A 2-rank job that goes on from its newest checkpoint: `python -m tests.soak.job TAG EPOCHS`."""
+"""A job that goes on from its newest checkpoint: `python -m tests.soak.job TAG EPOCHS`."""
 
+import ctypes
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,11 @@ class Paced(Noisy):
         time.sleep(0.01 * (self.tag == "pieces"))
         return super().record(stage, batch, **more)
 
+    def on_before_backward(self, loss):
+        if self.global_rank == 0 and Path("long").exists():
+            Path("long").unlink()
+            ctypes.CDLL(None).system(b"trap '' TERM INT; touch busy; sleep 7")  # no handler runs, as in a backward pass
+
     def on_train_batch_end(self, *_):
         if self.trainer.fit_loop.epoch_loop.batch_idx % 2:  # after an optimizer step, as an average of the weights
             self.weight.data *= 0.9999
@@ -31,11 +37,13 @@ class Paced(Noisy):
         return [optimizer], [config]
 
 
-def main(tag, epochs):
+def main(tag, epochs, ranks=2, strategy="ddp"):
     pl.seed_everything(0, verbose=False)
     train = [DataLoader(Augmented(90), 2, shuffle=True, num_workers=1), DataLoader(shard(Shuffled(92)), 2)]
     saver = pl.callbacks.OnExceptionCheckpoint(tag, "stopped")
-    run = trainer(2, "ddp", max_epochs=epochs, accumulate_grad_batches=2, callbacks=[saver], default_root_dir=tag)
+    run = trainer(
+        ranks, strategy, max_epochs=epochs, accumulate_grad_batches=2, callbacks=[saver], default_root_dir=tag
+    )
     newest = max(Path(tag).glob("*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
     note("started")
     run.fit(Paced(tag), train, DataLoader(Ids(21), 1), ckpt_path=newest)

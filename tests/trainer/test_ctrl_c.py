@@ -14,7 +14,7 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_data.ranks.polling import poll
-from tests.kit import note, notes, seen, trainer
+from tests.kit import free_port, note, notes, seen, trainer
 from tests.trainer.test_preemption import Signalled, assert_resumes, fit, indexable, streamed
 
 NOTICE = "Got Ctrl+C"
@@ -88,7 +88,7 @@ def says_so():
         (indexable, "train", False, {}),
         (indexable, "val", True, {}),
         pytest.param(indexable, "val", False, {"ranks": 1}, marks=pytest.mark.slow),
-        pytest.param(indexable, "train", True, {"accumulate_grad_batches": 4}, marks=pytest.mark.slow),
+        pytest.param(indexable, "train", True, {"accumulate_grad_batches": 3}, marks=pytest.mark.slow),
         pytest.param(lambda: streamed(1), "train", True, {"strategy": "ddp_spawn"}, marks=pytest.mark.slow),
     ],
 )
@@ -116,6 +116,7 @@ if __name__ == "__main__":
 def test_so_it_is_under_ddp(everywhere):
     def script():
         os.dup2(sys.stderr.fileno(), 2)
+        os.environ["TESTS_MASTER_PORT"] = free_port()
         os.execv(sys.executable, [sys.executable, "script.py"])
 
     Path("script.py").write_text(SCRIPT)
