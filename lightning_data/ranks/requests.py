@@ -42,8 +42,10 @@ class Requests:
         self._ballot = self._next_ballot()
 
     def _next_ballot(self) -> Ballot | None:
+        if self._exchange is None:
+            return None
         self._ballots += 1
-        return self._exchange and Ballot(self._exchange.store, f"requests/{self._ballots}", self._ranks.size)
+        return Ballot(self._exchange.store, f"requests/{self._ballots}", self._ranks.size)
 
     def ask(self, what: Request) -> None:
         """Makes a request. It takes no lock, so a signal handler may call it."""

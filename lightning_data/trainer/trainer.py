@@ -188,7 +188,7 @@ class TrainerMixin(TrainerBase):
             connector.options, SeedSource(self._call_state or CallState()), draws=self._dataset_draws or DrawLog()
         )
         adapter.launching_fit, self._report_rows, self._loader_hooks = False, None, LoaderHooks(adapter)
-        marks = self._outcome_path and RankMarks(self._outcome_path)
+        marks = RankMarks(self._outcome_path) if self._outcome_path else None
         self._preemptions = [*self._preemptions, Preemption()] if nested else [Preemption(adapter, marks)]
 
         def setup(strategy_setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
