@@ -14,6 +14,7 @@ from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
 from lightning_data.trainer.install import install
+from lightning_data.trainer.steps.reproducing import batches_at
 
 if TYPE_CHECKING:
     from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
@@ -26,6 +27,7 @@ __all__ = [
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",
+    "batches_at",
     "cache",
     "install",
     "mix",

@@ -1,7 +1,7 @@
 """The few choices that users can make."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 
 
@@ -26,6 +26,8 @@ class DataOptions:
             differently and a resume is exact. ``False`` leaves them as stock Lightning does.
         auto_workers: Your word that an indexable dataset may be loaded by any number of workers, in any turn. Their
             number then follows the measured wait, starting from the loader's ``num_workers``. The batches are the same.
+        skip_steps: ``{1200: 300}`` passes over the training data of 300 optimizer steps when ``global_step`` reaches
+            1200. It happens once, however often the job is resumed. Only the Trainer takes it.
 
     Example:
         >>> trainer = Trainer(data=DataOptions(threads=16))
@@ -41,20 +43,38 @@ class DataOptions:
     log_wait_share: bool = True
     seed_dataset_generators: bool = True
     auto_workers: bool = False
+    skip_steps: Mapping[int, int] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, wanted = getattr(self, field.name), type(field.default)
-            if wanted is int and isinstance(value, Integral) and not isinstance(value, bool):
-                object.__setattr__(self, field.name, int(value))  # such as one of NumPy's
+        object.__setattr__(self, "skip_steps", _checked_skips(self.skip_steps))
+        for each in fields(self):
+            value, wanted = getattr(self, each.name), dict if each.name == "skip_steps" else type(each.default)
+            if wanted is int and _is_integer(value):
+                object.__setattr__(self, each.name, int(value))  # such as one of NumPy's
             elif type(value) is not wanted:
                 raise TypeError(
-                    f"`DataOptions({field.name}=...)` takes a value of type {wanted.__name__}, not {value!r}."
+                    f"`DataOptions({each.name}=...)` takes a value of type {wanted.__name__}, not {value!r}."
                 )
         if self.threads < 0:
             raise ValueError(f"`DataOptions(threads={self.threads})` is negative. Use 0 for no threads.")
         if self.max_bad_samples < 0:
             raise ValueError(f"`DataOptions(max_bad_samples={self.max_bad_samples})` is negative. Use 0 to allow none.")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _checked_skips(given: object) -> dict[int, int]:
+    """Returns a copy of ``skip_steps``. A step may be a string of digits, as JSON and command lines make it."""
+    if isinstance(given, Mapping):
+        skips = {int(at) if isinstance(at, str) and at.isdecimal() else at: steps for at, steps in given.items()}
+        if all(_is_integer(number) and number >= 0 for pair in skips.items() for number in pair):
+            return {int(at): int(steps) for at, steps in skips.items()}
+    raise ValueError(
+        f"`DataOptions(skip_steps=...)` maps a `global_step` to the number of steps to skip there, as in"
+        f" `{{1200: 300}}`. Both are whole numbers and not negative, unlike {given!r}."
+    )
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,6 @@ def test_each_private_name_of_lightning_that_we_read_or_override_is_listed():
 
 def test_the_public_names():
     names = "CombinedLoader CycleIterator DataConnector DataOptions LengthBatchSampler MixSampler Trainer"
-    names += " cache install mix setup_dataloaders shard share"
+    names += " batches_at cache install mix setup_dataloaders shard share"
     assert " ".join(lightning_data.__all__) == names
     assert all(hasattr(lightning_data, name) for name in lightning_data.__all__)

@@ -41,6 +41,39 @@ class PositionRecord(TypedDict):
     weights: NotRequired[dict[str, Any]]
 
 
+class DrawsRecord(TypedDict):
+    """What one rank's indexable loader draws from in the checkpoint's epoch, besides what a resume needs."""
+
+    length: int | None
+    seed: int
+    dataset_digests: dict[str, int]
+    sampler_digest: int
+    sampler_epochs: list[int | None]
+    sampler_numbers: int
+    dataset_numbers: int
+
+
+class RankStepsRecord(TypedDict):
+    replica: int
+    loaders: list[DrawsRecord | None]
+
+
+class StepsRecord(TypedDict):
+    """How optimizer steps map to the data of the epoch in which the run resumes."""
+
+    step: int
+    skips: list[list[int]]
+    planned_skips: list[list[int]]
+    origin: list[Any] | None
+    accumulation: int | None
+    limit: int | None
+    mode: str
+    split: bool
+    overfit: bool
+    options: dict[str, Any]
+    unseen: list[str]
+
+
 class LoaderRecord(TypedDict):
     data: dict[str, Any]
     shape: dict[str, int | None]
@@ -66,6 +99,7 @@ class RankRecord(TypedDict):
     metric_states: dict[str, Any]
     outputs: list[str]
     loaders: list[LoaderRecord]
+    steps: NotRequired[RankStepsRecord]
 
 
 class RunRecord(TypedDict):
@@ -84,6 +118,7 @@ class RunRecord(TypedDict):
     seeds_version: int
     buffers: dict[str, str]
     ranks: list[RankRecord | None]
+    steps: NotRequired[StepsRecord]
 
 
 class FabricRecord(TypedDict):

@@ -113,6 +113,10 @@ class StoredLoader:
     def inside_epoch(self) -> bool:
         return bool(self.record["position"]["batches"] or self.record["position"]["cycle"] or self.record["items"])
 
+    def differences(self, loader: PreparedLoader) -> dict[str, str]:
+        """Puts into words each way in which the loader's data or shape is not the stored one."""
+        return _changed(self.record["data"], describe(loader)) | _changed(self.record["shape"], loader.shape())
+
     def _changed_data(self, loader: PreparedLoader) -> dict[str, str]:
         changed = _changed(self.record["data"], describe(loader))
         changed.pop("stream_length" if self.record["shape"] == loader.shape() else "length", None)  # that is in batches

@@ -10,6 +10,7 @@ from lightning_data.checkpoint.buffers import BufferWatch, KeptBuffers
 from lightning_data.checkpoint.format import ResumePhase
 from lightning_data.checkpoint.metric_states import MetricCopy, TrainingMetrics
 from lightning_data.checkpoint.random_state import RandomState
+from lightning_data.checkpoint.step_log import StepLog
 from lightning_data.checkpoint.step_outputs import empty_attributes
 from lightning_data.loaders.position import Position
 from lightning_data.randomness.generators import encode_all
@@ -68,8 +69,9 @@ class _Validation(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, loop: TrainingLoop) -> None:
+    def __init__(self, loop: TrainingLoop, steps: StepLog | None = None) -> None:
         self._loop = loop
+        self.steps = steps or StepLog()
         self.metrics = TrainingMetrics()
         self.build_random: RandomState | None = None  # before the training loaders were built, if that drew
         self.epoch_start: ResumePoint | None = None  # before `set_epoch` and `on_train_epoch_start`

@@ -47,6 +47,11 @@ class LoopJob:
                 f"{base.caller.passing('gather_predictions=True')} cannot work, since your own loop makes the"
                 " predictions. Collect them in a list, and call `loader.gather_outputs(outputs)`."
             )
+        if base.options.skip_steps:
+            raise ValueError(
+                f"{base.caller.passing('skip_steps=...')} cannot work, since only your own loop knows its optimizer"
+                " steps. Pass over those batches there with `continue`, before you count them as steps."
+            )
         ranks, own = self.ranks() if base.split else Ranks(), torch.initial_seed()
         kind: str = base.stage if base.split else "sharded" if splitters_of(loader) else "own"
         if not base.split and base.stage != "train":  # so that it does not change a training loader's seeds

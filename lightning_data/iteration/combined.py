@@ -26,6 +26,7 @@ class StepBatch(NamedTuple):
     loader: int = 0  # which one, where they take turns
     replay: bool = False  # it keeps this rank in step with the others, and must not count
     rows: Sequence[Rows | None] = ()  # in evaluation, for each loader; None for one that has no batch in this step
+    plans: Sequence[BatchPlan | None] = ()  # in training, for each loader
 
 
 def count(loader: PreparedLoader, batch: Batch) -> None:
@@ -36,6 +37,14 @@ def count(loader: PreparedLoader, batch: Batch) -> None:
     stats.repeated += batch.samples if batch.position.cycle else batch.repeats
     if stats.sources is not None:
         stats.sources.add(batch.sources)
+        _reach(loader, batch.position)
+
+
+def _count_as_dropped(loader: PreparedLoader, batch: Batch) -> None:
+    """Enters a batch that was passed over. A `MixSampler` does not give its samples again."""
+    stats = loader.context.stats
+    stats.dropped += 0 if batch.position.cycle else batch.samples - batch.repeats
+    if stats.sources is not None:
         _reach(loader, batch.position)
 
 
@@ -74,7 +83,7 @@ class CombinedIterator(Iterator[StepBatch]):
             opener(loader, at, self._limit - self.number) for loader, at in zip(loaders, positions, strict=True)
         ]
         self._spent = [False] * len(loaders)  # the member's pass has given its last batch
-        self._over = False
+        self._over, self._loads = False, True
         self._before = tuple(positions)  # the latest step
 
     def _has_ended(self, at: int) -> bool:
@@ -99,7 +108,7 @@ class CombinedIterator(Iterator[StepBatch]):
         for at, loader in enumerate(self._loaders):
             if (batch := batches[at] or self._read_on(at)) is not None:
                 batches[at], self.positions[at], self._spent[at] = batch, batch.position, batch.last
-                count(loader, batch)
+                (count if self._loads else _count_as_dropped)(loader, batch)
             if loader.context.stats.bad_samples and len(self._loaders) > 1:
                 _warn_of_pairs(loader, self._loaders)
         self.number += 1
@@ -110,7 +119,21 @@ class CombinedIterator(Iterator[StepBatch]):
         samples, plan = (0, None) if first is None else (first.samples, first.plan)
         place = max(self.number, 0 if first is None else first.position.batches)  # which counts left-out batches
         rows = [None if batch is None else batch.rows for batch in batches]
-        return StepBatch(data, self.number - 1, last, positions, samples, plan, place, rows=rows)
+        plans = [None if batch is None else batch.plan for batch in batches]
+        return StepBatch(data, self.number - 1, last, positions, samples, plan, place, rows=rows, plans=plans)
+
+    def pass_over(self) -> StepBatch | None:
+        """Takes the next step, if there is one, and counts it as dropped. Indexable data is not loaded for it."""
+        self._set_loading(False)
+        try:
+            return next(self, None)
+        finally:
+            self._set_loading(True)
+
+    def _set_loading(self, loads: bool) -> None:
+        self._loads = loads
+        for member in self._members:
+            member.set_loading(loads)
 
     def _read(self, at: int) -> Batch | None:
         batch = None if self._spent[at] else next(self._members[at], None)
@@ -126,6 +149,7 @@ class CombinedIterator(Iterator[StepBatch]):
         if (batch := self._read(at)) is None and (self.positions[at].batches or self.positions[at].cycle):
             self.positions[at], self._spent[at] = self._members[at].close(), False
             self._members[at] = self._open(loader, self.positions[at], self._limit - self.number)
+            self._members[at].set_loading(self._loads)
             batch = self._read(at)
         if batch is None:
             again = " when it starts over" if self.positions[at].cycle else ""

@@ -118,9 +118,13 @@ def _is_plain(value: Any) -> bool:
 def _copied(batch: Batch) -> Batch | None:
     """Returns the batch with a copy of its data, or None if that holds something like an open file."""
     try:
-        return batch._replace(data=copy.deepcopy(batch.data, _clones(batch.data)))
+        return batch._replace(data=copy_of(batch.data))
     except Exception:
         return None
+
+
+def copy_of(data: Any) -> Any:
+    return copy.deepcopy(data, _clones(data))
 
 
 def _clones(value: Any) -> dict[int, Any]:

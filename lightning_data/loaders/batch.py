@@ -47,6 +47,9 @@ class BatchIterator(Iterator[Batch]):
     def close(self) -> Position:
         """Ends the pass, and returns the start of the next one. Further calls return the same."""
 
+    def set_loading(self, loads: bool) -> None:
+        """Says whether the data of the next batches is wanted. If it is not, they may come with None for it."""
+
     # Exact evaluation steers a pass by its plans, if the loader has a `PreparedLoader.step_layout`.
 
     def upcoming(self) -> BatchPlan | None:
@@ -73,6 +76,9 @@ class Wrapper(BatchIterator):
 
     def close(self) -> Position:
         return self.inner.close()
+
+    def set_loading(self, loads: bool) -> None:
+        self.inner.set_loading(loads)
 
     def upcoming(self) -> BatchPlan | None:
         return self.inner.upcoming()

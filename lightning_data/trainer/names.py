@@ -92,7 +92,8 @@ class Lightning:
         "loops.training_epoch_loop",
         "_TrainingEpochLoop",
         "on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx _build_kwargs"
-        " _should_check_val_epoch _is_training_done _should_accumulate _on_before_fetch _on_after_fetch",
+        " _should_check_val_epoch _is_training_done _should_accumulate _on_before_fetch _on_after_fetch"
+        " _num_ready_batches_reached",
     )
     EvaluationLoop = _need(
         "loops.evaluation_loop",
@@ -128,6 +129,7 @@ class Lightning:
     move: Callable[[Any, Any], Any] = _need("utilities", "move_data_to_device")
     RunningStage = _need("trainer.states", "RunningStage")
     PredictionWriter = _need("callbacks", "BasePredictionWriter")
+    AccumulationScheduler = _need("callbacks", "GradientAccumulationScheduler")
     strategies = _need("", "strategies")
 
     def __init__(self, package: str) -> None:

@@ -15,6 +15,8 @@ import torch
 from lightning_data.checkpoint.buffers import restore_buffers
 from lightning_data.checkpoint.format import ResumePhase, RunRecord
 from lightning_data.checkpoint.kept_state import checkpointed_state_kept
+from lightning_data.checkpoint.loaders import StoredLoader
+from lightning_data.checkpoint.step_log import StepLog
 from lightning_data.checkpoint.step_outputs import empty_attributes
 from lightning_data.connector.runner import StageRunner
 from lightning_data.loaders.context import FIT_STAGES, Stage
@@ -95,6 +97,8 @@ class TrainerRestorer:
 
     def before_run(self) -> None:
         adapter, fit, stored = self._adapter, self._fit, self._reader.rank
+        assert fit.tracker is not None
+        fit.tracker.steps = StepLog.of(self.record.get("steps"))
         for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):  # the `restarting` setter may refuse False
             loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
         values = {name: torch.tensor(value, device=adapter.device) for name, value in stored["metrics"].items()}
@@ -162,6 +166,8 @@ class TrainerRestorer:
         adapter, reader, fit = self._adapter, self._reader, self._fit
         with adapter.run.ranks.together("resuming the training data"):
             positions = runner.start_positions()
+        if self._changes_order(runner, positions) and fit.tracker is not None:
+            fit.tracker.steps.origin = None
         batch, total, spans = self.record["batch"], self.record["total_batches"], reader.reshaping(runner)
         if spans and not self.finished:
             batch = runner.steps_done(positions, fit.length.full, stored=batch)
@@ -175,6 +181,12 @@ class TrainerRestorer:
         if not self.finished and any(position.restored_by_user for position in positions):
             fit.length.make_room(batch + 1)  # the loader's length may be that of the rest
         return positions
+
+    def _changes_order(self, runner: StageRunner, positions: list[Position]) -> bool:
+        """Returns whether the loaders, as they are now, would not give the epoch's earlier steps again."""
+        stored = (StoredLoader(record, self._epoch) for record in self._reader.rank["loaders"])
+        changed = any(old.differences(new) for old, new in zip(stored, runner.loaders, strict=False))
+        return changed or any(position.restored_by_user for position in positions)
 
     def after_opening(self) -> None:
         adapter, reader, tracker = self._adapter, self._reader, self._fit.tracker

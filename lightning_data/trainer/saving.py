@@ -13,6 +13,7 @@ from lightning_data.loaders.context import FIT_STAGES
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.adapter import Adapter
 from lightning_data.trainer.loader_hooks import loader_hooks_of
+from lightning_data.trainer.steps.records import rank_steps_record, steps_record
 
 _PATIENCE = 15.0  # seconds that rank 0 waits for the other ranks' states
 
@@ -60,6 +61,7 @@ def state_of(adapter: Adapter, tracker: Tracker, gather: bool = False) -> dict[s
         seeds_version=seeds["train"].version,
         buffers=tracker.buffers.changed(point.buffers) if point.rewinds else {},
         ranks=list(records),
+        steps=steps_record(adapter, tracker, point),
     )
     if unapplied := _unapplied_batches(adapter, counters.total_batches):
         record["unapplied_batches"] = unapplied
@@ -85,6 +87,7 @@ def _rank_record(adapter: Adapter, tracker: Tracker, point: ResumePoint, seeds: 
         metric_states={name: each.encode() for name, each in point.metrics.items()},
         outputs=tracker.filled_outputs() if start else [],
         loaders=runner.records(point.positions, next_epoch) if runner else [],
+        steps=rank_steps_record(adapter, point),
     )
 
 

@@ -141,6 +141,9 @@ class IndexedIterator(OrderIterator):
         eager = options.foresee or order.dealt or order.is_computed or loader.loader.num_workers
         self._lazy = not eager and steps is not None
         self._most = length if length is not None and steps is not None and length < steps else None
+        self._loads = True
+        self._passed_over = False  # steps have gone by that the reader knows nothing of
+        self._requested_at = position.batches
         self._deal(order.deal(position, self._tail, lazy=self._lazy))
         self.reads_ahead = loader.leaves_out  # its last batch may be left out
         self.equal_steps = (options.ranks.size == 1 or self._compare(options.ranks)) and not loader.leaves_out
@@ -167,9 +170,21 @@ class IndexedIterator(OrderIterator):
     def _has_batch(self) -> bool:
         return (plan := self.upcoming()) is not None and plan.samples > 0
 
+    def set_loading(self, loads: bool) -> None:
+        self._loads = loads or self.reads_ahead
+
     def __next__(self) -> Batch:
         if not self._has_batch():
             raise StopIteration
+        data = self._load() if self._loads else None
+        self._passed_over = not self._loads
+        plan, rows = self._advance()
+        last = plan.last or self._position.batches == self._most or not (self._lazy or self._has_batch())
+        return self._batch(data, plan, rows, last)
+
+    def _load(self) -> Any:
+        if self._passed_over:
+            self._request_rest()
         if not self._reader.started:
             with SeededRng(
                 self._reader.loader_pass.settings.seed
@@ -187,9 +202,15 @@ class IndexedIterator(OrderIterator):
             ) from None
         if self._results.repairs:
             self._skip_left_out()
-        plan, rows = self._advance()
-        last = plan.last or self._position.batches == self._most or not (self._lazy or self._has_batch())
-        return self._batch(data, plan, rows, last)
+        return data
+
+    def _request_rest(self) -> None:
+        """Drops what was prefetched, and requests the steps from here on."""
+        self._reader.close()
+        if (most := self._options.most) is not None:
+            self._options = replace(self._options, most=most - (self._position.batches - self._requested_at))
+        self._requested_at = self._position.batches
+        self._request(self._queue.remaining())
 
     def _advance(self) -> tuple[BatchPlan, Rows | None]:
         plan, before = self.skip(), self._position

@@ -48,6 +48,13 @@ class EpochData:
         elif steps is not None:
             self._report_empty_epoch(steps)
 
+    def pass_over(self) -> StepBatch | None:
+        """Takes a step that will not be trained on, or returns None if the data has run out."""
+        step = None if self._steps is None else self._steps.pass_over()
+        if step is not None and not step.last:
+            self._length.make_room(step.number + 2)
+        return step
+
     def _skip_together(self, step: StepBatch) -> None:
         run = self._adapter.run
         if not takes_iterator(self._adapter.module.training_step) and not run.skipped_steps.skip():

@@ -21,6 +21,7 @@ from lightning_data.trainer.loops.results import training_results_of
 from lightning_data.trainer.names import EpochLoopBase
 from lightning_data.trainer.preemption import Preemption, preemption_of
 from lightning_data.trainer.restorer import stock_positions
+from lightning_data.trainer.steps.skipping import Skipper
 
 WAIT_METRIC = "data_wait_share"
 
@@ -136,13 +137,35 @@ class EpochLoopMixin(EpochLoopBase):
             self._data.ran_out = not finished and done >= fit.max_batches  # another shape may leave nothing
         fit.restorer = None
         self._tracker.data_opened(positions, finished)
+        window = self.trainer.accumulate_grad_batches
+        self._tracker.steps.epoch_opened(adapter.counters(), window, positions, resumed=restorer is not None)
         if restorer is not None and restorer.phase in (ResumePhase.VALIDATION, ResumePhase.STEP_END):
             self._tracker.step_resumed()
-            self._finish_step(data_fetcher, restorer.phase is ResumePhase.VALIDATION and self._should_check_val_epoch())
+            allowed = self._should_check_val_epoch() or self._makes_up_validation()
+            self._finish_step(data_fetcher, restorer.phase is ResumePhase.VALIDATION and allowed)
             if restorer.counts_step_twice:
                 self._batches_that_stepped -= 1
 
+    def _skip_steps(self, data_fetcher: Any, wanted: int) -> None:
+        """Passes over the data that ``skip_steps`` names here. Raises ``StopIteration`` if that ends the epoch."""
+        adapter = adapter_of(self.trainer)
+        assert self._data is not None
+        skipper = Skipper(adapter, self._tracker, self._data, lambda: self._is_validation_due(data_fetcher))
+        while self._tracker.steps.skipped_at(self.global_step) < wanted:
+            data_fetcher.fetched += (batches := skipper.skip_window())
+            if self._num_ready_batches_reached():
+                if self.automatic_optimization.optim_progress.optimizer.step.current.completed:
+                    self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+                else:  # nothing was trained on, so the hooks at the epoch's end would miss their inputs
+                    fit_loop_of(adapter).skips_epoch_end = True
+                raise StopIteration
+            if not batches:  # the step before was the epoch's last, which shows only now
+                return
+            self._preemption.between_steps()
+
     def advance(self, data_fetcher: Any) -> None:
+        if (skips := adapter_of(self.trainer).run.options.skip_steps) and self.global_step in skips:
+            self._skip_steps(data_fetcher, skips[self.global_step])
         opens_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches == 0
         if opens_window:
             self.stopper_states = None
@@ -165,6 +188,8 @@ class EpochLoopMixin(EpochLoopBase):
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         if self.trainer.lr_scheduler_configs:  # Lightning asks this last, after more work than seeding a batch takes
+            if interval == "epoch" and update_plateau_schedulers and self._owes_validation(self.global_step):
+                return
             super().update_lr_schedulers(interval, update_plateau_schedulers)
         if interval == "step" and not update_plateau_schedulers and not self._tracker.inside_window():
             self._preemption.look()  # right after the optimizer step, for users' `on_train_batch_end`
@@ -214,6 +239,18 @@ class EpochLoopMixin(EpochLoopBase):
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         if self._forced_validation is not None:
             return self._forced_validation
+        return self._is_validation_due(data_fetcher) or self._makes_up_validation()
+
+    def _owes_validation(self, step: int) -> bool:
+        tracker = fit_loop_of(adapter_of(self.trainer)).tracker
+        return tracker is not None and tracker.steps.owes_validation(step)
+
+    def _makes_up_validation(self) -> bool:
+        """Returns whether the step has just ended that followed a skip in which a validation fell due."""
+        owed = self._owes_validation(self.global_step - 1)
+        return owed and not self._should_accumulate() and self.trainer.enable_validation
+
+    def _is_validation_due(self, data_fetcher: Any) -> bool:
         if not self._may_validate():
             return False
         adapter, due = adapter_of(self.trainer), super()._should_check_val_fx(data_fetcher)

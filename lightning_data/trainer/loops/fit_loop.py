@@ -19,6 +19,7 @@ from lightning_data.trainer.loops.uneven_gather import padding_after_evaluation
 from lightning_data.trainer.names import FitLoopBase
 from lightning_data.trainer.preemption import preemption_of
 from lightning_data.trainer.restorer import TrainerRestorer
+from lightning_data.trainer.steps.skipping import check_skips, without_monitors
 
 
 def fit_loop_of(adapter: Adapter) -> "FitLoopMixin":
@@ -46,12 +47,14 @@ class FitLoopMixin(FitLoopBase):
         self._combined_loader = None
 
     def begin_fit(self) -> None:
-        self.tracker = Tracker(TrackedLoop(self.adapter))
+        self.tracker = Tracker(TrackedLoop(self.adapter), self.tracker and self.tracker.steps)
         self.restorer = self.final_state = self._planned = None
 
     def run(self) -> None:
         if self.restorer is not None:
             self.restorer.before_run()
+        if self.tracker is not None:
+            check_skips(self.adapter, self.tracker.steps)
         super().run()
 
     @property
@@ -149,7 +152,11 @@ class FitLoopMixin(FitLoopBase):
             self.epoch_progress.increment_completed()
             return
         self.tracker.epoch_ending()
-        with training_results_of(adapter).at_epoch_end(adapter), padding_after_evaluation(adapter):
+        with (
+            training_results_of(adapter).at_epoch_end(adapter),
+            padding_after_evaluation(adapter),
+            without_monitors(adapter, self.tracker.steps),
+        ):
             try:
                 super().on_advance_end()
             except adapter.lightning.SIGTERMException:  # Lightning raises it once all else is done
