@@ -51,6 +51,7 @@ class DrawsRecord(TypedDict):
     sampler_epochs: list[int | None]
     sampler_numbers: int
     dataset_numbers: int
+    own_epochs: int
 
 
 class RankStepsRecord(TypedDict):

@@ -74,7 +74,8 @@ def rank_steps_record(adapter: Adapter, point: ResumePoint) -> RankStepsRecord:
 def _draws(loader: PreparedLoader, seeds: EpochSeeds) -> DrawsRecord | None:
     if not isinstance(loader, IndexedLoader) or not loader.predictable:
         return None
-    calls = map(loader.context.epoch_calls.of_user, [loader.passes, *samplers_of(loader)])
+    watch = loader.context.epoch_calls
+    calls = map(watch.of_user, [loader.passes, *samplers_of(loader)])
     given: list[Any] = [next(iter([*call[0], *call[1].values()]), None) if call else None for call in calls]
     return DrawsRecord(
         length=loader.length(),
@@ -84,6 +85,7 @@ def _draws(loader: PreparedLoader, seeds: EpochSeeds) -> DrawsRecord | None:
         sampler_epochs=[int(each) if isinstance(each, Integral) else None for each in given],
         sampler_numbers=numbers_in(samplers_of(loader)),
         dataset_numbers=dataset_numbers(loader),
+        own_epochs=sum(bool(watch.of_user(part) or watch.is_left_alone(part)) for part in loader.listeners.parts),
     )
 
 

@@ -24,7 +24,7 @@ from lightning_data.loaders.integers import numbers_in
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.rank_copy import original_of
 from lightning_data.objects.copies import shallow_copy
-from lightning_data.objects.parts import generators_in, is_torch_loader, overrides_iter, samplers_in
+from lightning_data.objects.parts import GLOBAL_GENERATORS, generators_in, is_torch_loader, overrides_iter, samplers_in
 from lightning_data.options import DataOptions
 from lightning_data.randomness import generators
 from lightning_data.randomness.draw_log import DrawLog
@@ -122,7 +122,7 @@ class SavedRank:
         runner = StageRunner(self._loaders, modes()[run.steps["mode"]]())
         runner.load(SavedStage(records, run.epoch, run.begun, False, borrowed=False, from_next_epoch=False))
         self._loaders = [each for each in runner.loaders if isinstance(each, IndexedLoader)]
-        runner.catch_up()
+        self._catch_up(runner)
         self._check_samplers()
         self._restore_generators(runner)
         runner.start_epoch(run.epoch)
@@ -169,6 +169,21 @@ class SavedRank:
             prepared.release()
             raise refusal(f"{prepared.name} keeps a state of its own. It takes plain DataLoaders over indexable data.")
         return prepared
+
+    def _catch_up(self, runner: StageRunner) -> None:
+        """Repeats the earlier epochs of samplers, and the calls of ``set_epoch`` that the run's own code made."""
+        held = [
+            *GLOBAL_GENERATORS,
+            *(each for loader in self._loaders for each in loader.dataset_generators().values()),
+        ]
+        before = list(map(generators.digest, held))
+        runner.catch_up()
+        drew = before != list(map(generators.digest, held))
+        for loader, record, draws in zip(self._loaders, self._record["loaders"], self._draws, strict=True):
+            if draws["own_epochs"] > len(record["user_epochs"]) or (drew and draws["own_epochs"]):
+                self._doubts.append(
+                    f"the run's own call of `set_epoch` on the dataset of {loader.name} cannot be repeated"
+                )
 
     def _restore_generators(self, runner: StageRunner) -> None:
         """Gives the generators the states of the epoch's start. Where the order is split, it follows rank 0's."""
