@@ -5,8 +5,6 @@ A user who changes these integers while a checkpoint loads is taken to resume th
 
 from typing import Any
 
-import numpy as np
-
 from lightning_data.objects.fingerprint import fingerprint
 
 _RANK_ATTRIBUTES = ("rank", "num_replicas")
@@ -28,18 +26,6 @@ def stream_contents(parts: list[Any]) -> int:
     """Returns a digest of a stream's integers and of how its lists begin, to warn of one that shuffles in place."""
     values = [each for name, each in _attributes(parts) if type(each) in (int, list) and name not in _RANK_ATTRIBUTES]
     return fingerprint([value[:_BEGINNING] if type(value) is list else value for value in values], sampled=True)
-
-
-def numbers_in(parts: list[Any]) -> int:
-    """Returns a digest of the numbers, and of how lists of indices begin. Paths, which differ by machine, stay out."""
-    found = []
-    for name, value in _attributes(parts):
-        head = value[:_BEGINNING] if type(value) is list else [value]
-        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
-            head = value[:_BEGINNING].tolist()
-        if name not in _RANK_ATTRIBUTES and "pid" not in name and all(type(each) in (int, float) for each in head):
-            found += head
-    return fingerprint(found)
 
 
 def _attributes(parts: list[Any]) -> list[tuple[str, Any]]:

@@ -7,12 +7,12 @@ from typing import Any
 from lightning_data.checkpoint.format import DrawsRecord, RankStepsRecord, ResumePhase, StepsRecord
 from lightning_data.checkpoint.tracker import ResumePoint, Tracker
 from lightning_data.loaders.indexed.loader import IndexedLoader
-from lightning_data.loaders.integers import numbers_in
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.parts import datasets_in, samplers_in
 from lightning_data.order.keys import derive_seed
 from lightning_data.trainer.adapter import Adapter
+from lightning_data.trainer.steps.numbers import numbers_in
 from lightning_data.trainer.steps.skipping import chooses_own_steps
 
 _OPTIONS = ("threads", "max_bad_samples", "seed_dataset_generators")  # those that bear on what a batch holds
@@ -98,4 +98,4 @@ def sampler_digest(seeds: EpochSeeds) -> int:
 
 
 def dataset_numbers(loader: IndexedLoader) -> int:
-    return numbers_in([*datasets_in(loader.dataset, sampled=True), *loader.listeners.parts[:32]])
+    return numbers_in([loader.dataset, *datasets_in(loader.dataset, sampled=True)[:32], *loader.listeners.parts[:32]])

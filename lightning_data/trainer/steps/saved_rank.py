@@ -20,7 +20,6 @@ from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.loaders.epoch_calls import EpochCalls
 from lightning_data.loaders.indexed.loader import IndexedLoader
-from lightning_data.loaders.integers import numbers_in
 from lightning_data.loaders.position import Position
 from lightning_data.loaders.rank_copy import original_of
 from lightning_data.objects.copies import shallow_copy
@@ -30,6 +29,7 @@ from lightning_data.randomness import generators
 from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.combined_loader import is_combined
+from lightning_data.trainer.steps.numbers import numbers_in
 from lightning_data.trainer.steps.records import dataset_numbers, sampler_digest, samplers_of
 from lightning_data.trainer.steps.saved_run import Route, SavedRun, refusal
 from lightning_data.workers.static.renewal import only_seeds

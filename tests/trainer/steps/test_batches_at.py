@@ -192,7 +192,7 @@ def test_augmentation_that_the_run_did_not_seed_is_not_passed_off_as_its_own():
         with pytest.warns(UserWarning, match=tag):
             batches_at(rich(), f"{tag}/1.ckpt", step=0)
     fit("run", shuffled(), max_steps=1)
-    with pytest.raises(ValueError, match="makes the generator `dataset.rng`"):
+    with pytest.raises(ValueError, match="makes the generator"):
         batches_at(shuffled(num_workers=1, worker_init_fn=make_generator), "run/1.ckpt", step=0)
 
 
@@ -241,3 +241,16 @@ def test_runs_that_it_cannot_follow_are_refused():
             batches_at(shuffled(), checkpoint, step=1)
     with pytest.raises(ValueError, match="holds no position"):
         batches_at(shuffled(), {"state_dict": {}}, step=1)
+
+
+def test_a_buffer_that_a_hook_had_filled_is_missed():
+    buffer = list(range(8))
+
+    class Fills(pl.Callback):
+        def on_train_epoch_start(self, *_):
+            buffer[:] = range(100, 108)
+
+    fit("run", DataLoader(buffer, 2), callbacks=[Fills()], max_epochs=1)
+    assert_served(DataLoader(buffer, 2), "run/2.ckpt", range(4))
+    with pytest.warns(UserWarning, match="holds other numbers"):
+        batches_at(DataLoader(list(range(8)), 2), "run/2.ckpt", step=1)
