@@ -47,7 +47,7 @@ class FitLoopMixin(FitLoopBase):
         self._combined_loader = None
 
     def begin_fit(self) -> None:
-        self.tracker = Tracker(TrackedLoop(self.adapter), self.tracker and self.tracker.steps)
+        self.tracker = Tracker(TrackedLoop(self.adapter), self.tracker.steps if self.tracker else None)
         self.restorer = self.final_state = self._planned = None
 
     def run(self) -> None:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
 from numbers import Integral
 from os import PathLike
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from torch.utils._pytree import tree_unflatten  # as Lightning nests loaders
 from lightning_data.checkpoint.step_log import points_of
 from lightning_data.iteration.combined import CombinedIterator
 from lightning_data.iteration.wrappers import copy_of
-from lightning_data.loaders.cycle_iterator import CycleIterator
 from lightning_data.objects.undoing import Undo
 from lightning_data.randomness import generators
 from lightning_data.trainer.steps.saved_rank import GivenLoaders, SavedRank
@@ -53,16 +51,16 @@ def batches_at(loader: Any, checkpoint: str | PathLike[str] | Mapping[str, Any],
         raise refusal(f"`step` is a `global_step`, which is a whole number, not {step!r}.")
     run = SavedRun(checkpoint)
     replay = _Replay(run, GivenLoaders(loader))
-    if (route := run.route_to(int(step))) is None:
-        raise replay.out_of_range(step)
-    if step < run.steps["step"]:
-        with replay.opened(0, run.here()):  # only there can the order be compared with the run's
-            pass
+    route = run.route_to(int(step))
+    with replay.opened(0, run.here()):  # only there can the order be compared with the run's
+        last = run.last_step(replay.length)
+    if route is None or step > last:
+        raise run.out_of_range(step, last)
     windows = []
     for rank in range(run.replicas):
         route, window = replay.load(rank, route)
         if not window:
-            raise replay.out_of_range(step)
+            raise refusal(f"the data of epoch {run.epoch} ends before step {step}. Use a checkpoint of a later epoch.")
         windows.append(window)
     if replay.doubts:
         warnings.warn(
@@ -86,6 +84,7 @@ class _Replay:
 
     def __post_init__(self) -> None:
         self.doubts: dict[str, None] = {}
+        self.length = math.inf  # of the epoch in batches, once it has been opened
         self._undo = Undo(self.given.parts(), self.given.samplers())
         self._states = [(each, generators.get_state(each)) for each in self._undo.generators]
 
@@ -95,6 +94,7 @@ class _Replay:
         saved = SavedRank(self.run, self.given, rank)
         try:
             steps = saved.open(route)
+            self.length = saved.length
             try:
                 yield steps
                 self.doubts.update(dict.fromkeys(saved.doubts()))
@@ -112,14 +112,12 @@ class _Replay:
             if (step.number + 1) % self.run.accumulation == 0:
                 return
 
-    def _pass_over(self, steps: CombinedIterator, windows: float) -> int:
-        """Passes over so many accumulation windows, and returns how many there were."""
-        return next(done for done in count() if done >= windows or not list(self._window(steps.pass_over)))
-
     def load(self, rank: int, route: Route) -> tuple[Route, list[RankBatch]]:
         """Returns a shorter route for the other ranks, and this rank's batches, which are none past the epoch's end."""
         with self.opened(rank, route) as steps:
-            self._pass_over(steps, route.windows)
+            for _ in range(route.windows):
+                if not list(self._window(steps.pass_over)):
+                    break
             points = points_of(steps.positions)
             if [each[0] for each in points] == [each[0] for each in route.points]:  # a later pass needs the earlier
                 route = Route(steps.number, points, 0)
@@ -129,19 +127,3 @@ class _Replay:
                 nested = (tree_unflatten(list(each), self.given.nesting) for each in (indices, map(_kept, step.data)))
                 window.append(RankBatch(rank, *nested))
             return route, window
-
-    def out_of_range(self, step: int) -> ValueError:
-        run = self.run
-        cycled = all(isinstance(each, CycleIterator) and not each.length for each in self.given.members)
-        lengths = [each and each["length"] for each in run.first["steps"]["loaders"]]
-        endless = run.steps["limit"] is None and (cycled or None in lengths)
-        with self.opened(0, run.here()) as steps:
-            last = None if endless else run.last_step(self._pass_over(steps, math.inf))
-        served = f"from {run.first_step} on" if last is None else f"{run.first_step} to {last}"
-        if last is not None and last < run.first_step:
-            served = "none"
-        return refusal(
-            f"step {step} is not among the steps that this checkpoint serves, which are {served}. They are those of"
-            f" epoch {run.epoch}, since the run's last change of shape, weights or skip. Use a checkpoint that was"
-            " saved shortly before your step."
-        )

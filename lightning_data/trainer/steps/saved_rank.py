@@ -14,7 +14,7 @@ from lightning_data.checkpoint.loaders import StoredLoader
 from lightning_data.connector.prepare import prepare_dataloader
 from lightning_data.connector.runner import SavedStage, StageRunner
 from lightning_data.iteration.combined import CombinedIterator
-from lightning_data.iteration.modes import modes
+from lightning_data.iteration.modes import epoch_length, modes
 from lightning_data.iteration.opener import Opener
 from lightning_data.loaders.context import Context
 from lightning_data.loaders.cycle_iterator import CycleIterator
@@ -87,7 +87,7 @@ def _loading_here(loader: Any) -> Any:
         raise refusal("the sampler is a generator, which can be read only once. Pass a list, or a `Sampler`.")
     twin = shallow_copy(loader)
     vars(twin).update(persistent_workers=False, pin_memory=False)
-    if loader.num_workers and not only_seeds(loader.worker_init_fn):
+    if loader.num_workers and loader.worker_init_fn and not only_seeds(loader.worker_init_fn):
         vars(twin).update(num_workers=1, prefetch_factor=1, worker_init_fn=_CheckedInit(loader.worker_init_fn))
     else:
         vars(twin).update(num_workers=0, prefetch_factor=None, timeout=0)
@@ -110,6 +110,7 @@ class SavedRank:
         self._calls, self._log = EpochCalls(), DrawLog()
         self._loaders: list[IndexedLoader] = []
         self._doubts: list[str] = []
+        self.length = math.inf  # of the epoch in batches, once it is open
         self._held: list[set[str]] = []  # for each loader, the paths of its dataset's generators before any load
 
     def open(self, route: Route) -> CombinedIterator:
@@ -134,6 +135,8 @@ class SavedRank:
         positions = runner.seed_epoch(runner.start_positions())
         positions = [self._on_route(at, position, route) for at, position in enumerate(positions)]
         limit = math.inf if run.steps["limit"] is None else run.steps["limit"]
+        lengths = [each.cycle_to or each.length() or math.inf for each in self._loaders]
+        self.length = min(epoch_length(self._loaders, lengths, runner.mode), limit)
         return CombinedIterator(self._loaders, positions, runner.mode, Opener(), limit, route.batch)
 
     def _prepare(self, at: int) -> IndexedLoader:

@@ -1,5 +1,6 @@
 """Reads from a checkpoint which steps `batches_at` can serve, and where in the data each of them begins."""
 
+import math
 import os
 import pickle
 from collections.abc import Mapping
@@ -113,9 +114,21 @@ class SavedRun:
             return None
         return Route(origin.batch, list(origin.points), step - origin.step)
 
-    def last_step(self, windows_left: int) -> int:
-        """Returns the epoch's last step, given the windows that follow the checkpoint."""
-        step = self.steps["step"] - 1
-        while step + 1 - self.steps["step"] + self.skipped_until(step + 1) < windows_left:
-            step += 1
-        return step
+    def last_step(self, length: float) -> float:
+        """Returns the last step of the epoch, which has so many batches."""
+        if length == math.inf:
+            return length
+        now, size = self.steps["step"], self.accumulation
+        last = now + math.ceil(length / size) - self.here().batch // size - 1
+        for at, steps in sorted(self.steps["planned_skips"]):
+            if now <= at <= last:
+                last = max(last - max(steps - self._log.skipped_at(at), 0), at - 1)
+        return last
+
+    def out_of_range(self, step: int, last: float) -> ValueError:
+        served = f"from {self.first_step} on" if last == math.inf else f"{self.first_step} to {last}"
+        return refusal(
+            f"step {step} is not among the steps that this checkpoint serves, which are"
+            f" {served if last >= self.first_step else 'none'}. They are those of epoch {self.epoch}, since the run's"
+            " last change of shape, weights or skip. Use a checkpoint that was saved shortly before your step."
+        )
