@@ -186,6 +186,8 @@ class TrainerRestorer:
         """Returns whether the loaders, as they are now, would not give the epoch's earlier steps again."""
         stored = (StoredLoader(record, self._epoch) for record in self._reader.rank["loaders"])
         changed = any(old.differences(new) for old, new in zip(stored, runner.loaders, strict=False))
+        options = self.record["steps"]["options"] if "steps" in self.record else {}
+        changed |= any(getattr(self._adapter.run.options, name, then) != then for name, then in options.items())
         return changed or any(position.restored_by_user for position in positions)
 
     def after_opening(self) -> None:

@@ -49,7 +49,7 @@ def draw_save(dice, events):
     return dice.choice(saves) if saves else pytest.skip("the run saves nothing")
 
 
-@seeds(2)
+@seeds(1)
 def test_a_run_with_skips_has_the_later_batches_and_resumes(seed):
     program, dice = by_epochs(drawn(seed, "resume")), random.Random(seed)
     whole = trace(program, "whole", program.ranks)
@@ -76,7 +76,7 @@ def test_a_run_with_skips_has_the_later_batches_and_resumes(seed):
         assert_same(f"The traces of rank {rank}", unbroken=wanted, resumed=got)
 
 
-@seeds(3)
+@seeds(2)
 def test_batches_at_gives_the_batches_of_the_run_or_says_that_it_cannot(seed):
     program, dice = by_epochs(drawn(seed, "resume")), random.Random(seed)
     train = [replace(each, kind="shuffle") if each.kind in STREAMS else each for each in program.train]

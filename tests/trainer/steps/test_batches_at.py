@@ -117,7 +117,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", quick(CASES, "mix", "in place", "cycled", "scheduled"))
+@pytest.mark.parametrize("case", quick(CASES, "cycled", "scheduled"))
 def test_it_serves_the_epoch_in_which_the_checkpoint_resumes(case):
     data, settings, steps = CASES[case]
     fit("run", data(), max_epochs=2, **settings)
@@ -191,6 +191,9 @@ def test_augmentation_that_the_run_did_not_seed_is_not_passed_off_as_its_own():
         fit(tag, rich(), options=options, max_steps=1)
         with pytest.warns(UserWarning, match=tag):
             batches_at(rich(), f"{tag}/1.ckpt", step=0)
+    fit("later", rich(), resume="threads/1.ckpt", max_steps=2)
+    with pytest.raises(ValueError, match="which are 1 to 10"):
+        batches_at(rich(), "later/2.ckpt", step=0)
     fit("run", shuffled(), max_steps=1)
     with pytest.raises(ValueError, match="makes the generator"):
         batches_at(shuffled(num_workers=1, worker_init_fn=make_generator), "run/1.ckpt", step=0)
@@ -254,3 +257,19 @@ def test_a_buffer_that_a_hook_had_filled_is_missed():
     assert_served(DataLoader(buffer, 2), "run/2.ckpt", range(4))
     with pytest.warns(UserWarning, match="holds other numbers"):
         batches_at(DataLoader(list(range(8)), 2), "run/2.ckpt", step=1)
+
+
+def test_a_call_from_inside_the_run_does_not_change_it():
+    def loader():
+        made = rich()
+        made.dataset.rng = np.random.default_rng(0)
+        return made
+
+    class Looks(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 14:
+                assert_served(trainer.train_dataloader, "looks/2.ckpt", range(11), "looks")
+
+    fit("run", loader(), max_steps=24)
+    fit("looks", loader(), max_steps=24, callbacks=[Looks()])
+    assert notes("looks") == notes("run")

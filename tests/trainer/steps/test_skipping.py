@@ -98,7 +98,7 @@ def quick(cases, *names):
     return [name if name in names else pytest.param(name, marks=pytest.mark.slow) for name in cases]
 
 
-@pytest.mark.parametrize("case", quick(CASES, "scheduled windows", "mix", "stream", "unannounced end", "cycled"))
+@pytest.mark.parametrize("case", quick(CASES, "scheduled windows", "stream", "unannounced end"))
 def test_the_run_goes_on_with_later_batches_also_after_a_resume(case):
     (data, settings), skips = CASES[case], {1: 1, 2: 6}
     fit("whole", data(), **settings)
