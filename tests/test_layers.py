@@ -87,7 +87,7 @@ def test_each_private_name_of_lightning_that_we_read_or_override_is_listed():
 
 
 def test_the_public_names():
-    names = "CombinedLoader CycleIterator DataConnector DataOptions LengthBatchSampler MixSampler Trainer"
+    names = "CombinedLoader CycleIterator DataConnector DataOptions FileStream LengthBatchSampler MixSampler Trainer"
     names += " batches_at cache install mix pack setup_dataloaders shard share"
     assert " ".join(lightning_data.__all__) == names
     assert all(hasattr(lightning_data, name) for name in lightning_data.__all__)
