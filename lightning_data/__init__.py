@@ -13,7 +13,10 @@ from lightning_data.loaders.streams.mixing import mix
 from lightning_data.loaders.streams.sharding import shard
 from lightning_data.memory.sharing import share
 from lightning_data.options import DataOptions
+from lightning_data.pretraining.files.file_stream import FileStream
+from lightning_data.pretraining.packing import pack
 from lightning_data.trainer.install import install
+from lightning_data.trainer.steps.reproducing import batches_at
 
 if TYPE_CHECKING:
     from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
@@ -23,12 +26,15 @@ __all__ = [
     "CycleIterator",
     "DataConnector",
     "DataOptions",
+    "FileStream",
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",
+    "batches_at",
     "cache",
     "install",
     "mix",
+    "pack",
     "setup_dataloaders",
     "shard",
     "share",

@@ -125,7 +125,7 @@ class Lightning:
         "run(data_fetcher) on_run_start(data_fetcher) advance(data_fetcher) on_advance_end(data_fetcher)"
         " update_lr_schedulers(interval,update_plateau_schedulers) _should_check_val_fx(data_fetcher)"
         " _build_kwargs(kwargs,batch,batch_idx) _should_check_val_epoch() _is_training_done _should_accumulate()"
-        " _on_before_fetch() _on_after_fetch()",
+        " _on_before_fetch() _on_after_fetch() _num_ready_batches_reached()",
     )
     EvaluationLoop = _need(
         "loops.evaluation_loop",
@@ -170,6 +170,7 @@ class Lightning:
     RunningStage = _need("trainer.states", "RunningStage")
     PredictionWriter = _need("callbacks", "BasePredictionWriter")
     OnExceptionCheckpoint = _need("callbacks", "OnExceptionCheckpoint")
+    AccumulationScheduler = _need("callbacks", "GradientAccumulationScheduler")
     strategies = _need("", "strategies")
 
     def __init__(self, package: str) -> None:
