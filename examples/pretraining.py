@@ -120,12 +120,13 @@ class LanguageModel(pl.LightningModule):
 
     def forward(self, batch):
         inputs = {key: batch[key] for key in ("input_ids", "position_ids", "labels")}
-        return self.llama(**inputs, use_cache=False).loss, (batch["labels"] != -100).sum()
+        total = self.llama(**inputs, use_cache=False, num_items_in_batch=1).loss  # a sum, not a mean
+        return total, (batch["labels"] != -100).sum()
 
     def training_step(self, batch):
-        mean, tokens = self(batch)
-        self.window.append(torch.stack([mean.detach() * tokens, tokens]))
-        return mean * tokens
+        total, tokens = self(batch)
+        self.window.append(torch.stack([total.detach(), tokens]))
+        return total
 
     def on_before_optimizer_step(self, optimizer):
         total, tokens = self.trainer.strategy.reduce(sum(self.window), reduce_op="sum")
@@ -136,8 +137,8 @@ class LanguageModel(pl.LightningModule):
         self.log("loss", total / tokens)
 
     def validation_step(self, batch):
-        mean, tokens = self(batch)
-        self.log("val_loss", mean, batch_size=int(tokens), sync_dist=True)
+        total, tokens = self(batch)
+        self.log("val_loss", total / max(tokens, 1), batch_size=int(tokens), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)

@@ -14,12 +14,13 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.utils.data import default_collate
 
-from lightning_data import FileStream, batches_at
+from lightning_data import FileStream, batches_at, pack
 from tests.test_docs import FENCE, ROOT, pattern, tidy
 
 EXAMPLE, GUIDE = ROOT / "examples/pretraining.py", ROOT / "docs/pretraining.md"
-SOURCES = ("web", "code", "math", "valid")
+SOURCES, EOS = ("web", "code", "math"), 0
 DOCUMENTS, TOKENS = 10_000, 1000  # more than a source and a document have
 
 
@@ -92,10 +93,14 @@ def instrumented_example():
     return example, trainers
 
 
-def check_each_token_comes_once(trained):
+def check_each_token_comes_once(first, second):
+    trained = first + second
     assert len(trained) == len(set(trained)) == 80 * 24 * 64
     reached = Counter(number // TOKENS for number in trained)
     assert all(number % TOKENS < reached[number // TOKENS] for number in trained)  # so no document has a gap
+    ends = {number for batch in batches(1, range(30)) for number in batch["number"][batch["input_ids"] == EOS].tolist()}
+    begun = {number + 1 for number in set(first) - ends} - set(first)
+    assert begun and begun <= set(second)  # the documents that the checkpoint had cut went on
 
 
 def shares(trained):
@@ -118,6 +123,17 @@ def check_loss_and_gradients(example, job, step):
     loss = torch.nn.functional.cross_entropy(logits, torch.cat([piece[1:] for piece in pieces]))
     torch.testing.assert_close(first["loss"], loss.detach())
     torch.testing.assert_close(first["gradients"], list(torch.autograd.grad(loss, list(model.parameters()))))
+
+
+def check_the_validation_loss(example, trainer):
+    tokenizer = example.AutoTokenizer.from_pretrained("tokenizer")
+    model = example.LanguageModel(len(tokenizer))
+    model.load_state_dict(torch.load("run/step=80.ckpt", weights_only=False)["state_dict"])
+    texts = [text for path in glob("valid/*") for text in example.read_jsonl(path)]
+    rows = list(pack([example.tokenize(tokenizer, text) for text in texts], 64))
+    total, tokens = model(default_collate(rows))
+    # Each rank cuts its own documents into rows, so some tokens have another context here.
+    assert trainer.callback_metrics["val_loss"].item() == pytest.approx((total / tokens).item(), rel=0.03)
 
 
 def check_the_spike_is_skipped(trainer):
@@ -146,10 +162,11 @@ def test_the_example(capsys, monkeypatch):
 
     assert [len(notes(1, 32)), len(notes(1, 33)), len(notes(2, 29)), len(notes(2, 30))] == [2, 0, 0, 3]
     first, second = numbers(1, range(30)), numbers(2, range(30, 80))
-    check_each_token_comes_once(first + second)
+    check_each_token_comes_once(first, second)
     assert shares(first) == [60, 30, 10] and shares(second) == [20, 30, 50]
     check_loss_and_gradients(example, job=1, step=0)
     check_loss_and_gradients(example, job=2, step=60)
+    check_the_validation_loss(example, trainers[1])
     check_the_spike_is_skipped(trainers[2])
     torch.testing.assert_close([batch.data for batch in sorted(given, key=lambda batch: batch.rank)], batches(4, [7]))
     check_the_guides_output(printed)
