@@ -1,7 +1,7 @@
 """Pre-trains a tiny Llama on parquet and jsonl files, with three sources that are packed and mixed by tokens.
 
 A job on two ranks is killed. Three ranks resume it with new weights and meet a spike in the loss, which a third job
-skips. The script writes its own corpus, and needs pyarrow, tokenizers and transformers. docs/pretraining.md explains it.
+skips. docs/pretraining.md explains it. It writes its own corpus, and needs pyarrow, tokenizers and transformers.
 """
 
 import csv
