@@ -16,6 +16,7 @@ from lightning_data.options import DataOptions
 from lightning_data.pretraining.files.file_stream import FileStream
 from lightning_data.pretraining.packing import pack
 from lightning_data.trainer.install import install
+from lightning_data.trainer.steps.reproducing import batches_at
 
 if TYPE_CHECKING:
     from lightning_data.trainer.for_pytorch_lightning import CombinedLoader, Trainer
@@ -29,6 +30,7 @@ __all__ = [
     "LengthBatchSampler",
     "MixSampler",
     "Trainer",
+    "batches_at",
     "cache",
     "install",
     "mix",
