@@ -67,7 +67,7 @@ class Requests:
         with self._lock:
             ballot = self._ballot
             if (ballot.voted or self.pending()) and point > self._vote(ballot).furthest:
-                poll(lambda: self._ends_wait(ballot), _PATIENCE + watch_interval(self._ranks.size))
+                poll(lambda: self._ends_wait(ballot), _PATIENCE + watch_interval(self._ranks.size), self._ranks.size)
                 ballot.vote(Count(point, hurried=True))
             self._passed = point
             if ballot.count.final and point > ballot.count.furthest:
