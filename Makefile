@@ -7,7 +7,7 @@ PYTEST = -m pytest -q -n 3
 # Runs a command with no network but loopback, for libraries that call out by default.
 OFFLINE = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' offline
 
-.PHONY: demo test test-all lint test-oldest test-newest test-install test-ecosystem test-xla soak differential bench bench-gpu clean
+.PHONY: demo test test-all lint test-oldest test-newest test-install test-ecosystem test-xla soak differential bench bench-pretraining bench-gpu clean
 
 demo: $(ENVS)/dev/ready
 	$(ENVS)/dev/bin/python examples/digits.py
@@ -45,6 +45,9 @@ differential: $(ENVS)/dev/ready
 bench: $(ENVS)/bench/ready
 	$(ENVS)/bench/bin/python -m benchmarks $(ONLY)
 
+bench-pretraining: $(ENVS)/bench-pretraining/ready
+	$(OFFLINE) $(<D)/bin/python -m benchmarks $(or $(ONLY),packing many_files files losses)
+
 bench-gpu: $(ENVS)/bench-gpu/ready
 	$(ENVS)/bench-gpu/bin/python -m benchmarks.gpu $(ONLY)
 
@@ -59,6 +62,7 @@ NEEDS_newest := -e '.[dev]'
 NEEDS_bench := -e . matplotlib pillow scikit-learn spdl torchdata grain transformers monai
 NEEDS_bench-gpu := -e . $(TORCH) scikit-learn torchdata torchvision
 NEEDS_ecosystem := -e . -r tests/ecosystem/requirements.txt
+NEEDS_bench-pretraining := $(NEEDS_ecosystem) grain trl
 NEEDS_trainers := -e . -r tests/ecosystem/trainers/requirements.txt
 
 # Other Pythons, and CPU builds of torch for them, come from conda-forge.
@@ -76,5 +80,5 @@ $(ENVS)/%/ready: pyproject.toml $(wildcard tests/ecosystem/*.txt tests/ecosystem
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH)
 	$(@D)/bin/pip install -q $(NEEDS_$*)
-	$(if $(filter ecosystem,$*),$(@D)/bin/pip install -q --no-deps -r tests/ecosystem/requirements-no-deps.txt)
+	$(if $(filter ecosystem bench-pretraining,$*),$(@D)/bin/pip install -q --no-deps -r tests/ecosystem/requirements-no-deps.txt)
 	touch $@

@@ -11,6 +11,7 @@ from benchmarks.contenders import contenders, stock
 from benchmarks.costs import costs, kept, plumbing
 from benchmarks.decoding import imagenet, photos, png
 from benchmarks.epochs import epochs
+from benchmarks.files import files, losses, many_files
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
 from benchmarks.workers import advice, tuning
@@ -21,6 +22,9 @@ SCALE = {
     for each in (agreement, memory, growth, seek, restart, costs, kept, plumbing, epochs, mixing, first_batch, lengths)
 }
 SCALE.update(photos=photos, imagenet=imagenet, png=png, tuning=tuning, advice=advice)
+# These run only by name: their peers need another environment, and no network. See `make bench-pretraining`.
+PRETRAINING = {each.__name__: each for each in (many_files, files, losses)}
+ONCE = ("memory", "losses")
 
 
 def spread(values):
@@ -67,17 +71,17 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *SCALE])}")
+    parser.add_argument("only", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *SCALE, *PRETRAINING])}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.png"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.only) - {*WORKLOADS, *SCALE}:
+    if unknown := set(arguments.only) - {*WORKLOADS, *SCALE, *PRETRAINING}:
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     torch.set_num_threads(1)
-    for name, measure in SCALE.items():  # first, while this process is small and has no peer's threads
-        if name in arguments.only or not arguments.only:
-            runs = [measure() for _ in range(1 if name == "memory" else arguments.rounds)]
+    for name, measure in (SCALE | PRETRAINING).items():  # first, while this process is small and has no peer's threads
+        if name in (arguments.only or SCALE):
+            runs = [measure() for _ in range(1 if name in ONCE else arguments.rounds)]
             for label in runs[0]:
                 print(f"{label}: {spread([run[label] for run in runs])}", flush=True)
     rivals, results = contenders(peers=not arguments.no_peers), {}
