@@ -12,6 +12,7 @@ from benchmarks.costs import costs, kept, plumbing
 from benchmarks.decoding import imagenet, photos, png
 from benchmarks.epochs import epochs
 from benchmarks.files import files, losses, many_files
+from benchmarks.packing import packing
 from benchmarks.sampling import first_batch, lengths, mixing
 from benchmarks.scale import agreement, growth, memory, restart, seek
 from benchmarks.workers import advice, tuning
@@ -23,7 +24,7 @@ SCALE = {
 }
 SCALE.update(photos=photos, imagenet=imagenet, png=png, tuning=tuning, advice=advice)
 # These run only by name: their peers need another environment, and no network. See `make bench-pretraining`.
-PRETRAINING = {each.__name__: each for each in (many_files, files, losses)}
+PRETRAINING = {each.__name__: each for each in (packing, many_files, files, losses)}
 ONCE = ("memory", "losses")
 
 

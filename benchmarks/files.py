@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader
 from benchmarks.sampling import in_new_process
 from lightning_data import DataConnector, FileStream, pack
 
-DOCUMENTS, FILES, VOCABULARY = int(os.environ.get("DOCUMENTS", 8000)), 8, 16_384
+DOCUMENTS, VOCABULARY = int(os.environ.get("DOCUMENTS", 8000)), 16_384
+FILES = 20  # with fewer than 10 for each worker, a shuffled stream of datasets 5.2.0 raises when it is resumed
 LENGTH, BATCH, WORKERS, OTHER_WORKERS = 2048, 8, 2, 3
 BUFFER = 1000  # Hugging Face's default
 LATE = 0.7  # of a pass. Much later, the last documents are in the buffers already
@@ -48,7 +49,7 @@ def write_corpus(folder):
     documents = [{"number": number, "text": text} for number, text in enumerate(texts())]
     for at in range(FILES):
         own = documents[at::FILES]
-        pq.write_table(pa.Table.from_pylist(own), folder / f"{at}.parquet", row_group_size=1000)
+        pq.write_table(pa.Table.from_pylist(own), folder / f"{at}.parquet")
         (folder / f"{at}.jsonl").write_text("".join(json.dumps(document) + "\n" for document in own))
     trained = ByteLevelBPETokenizer()
     sample = (document["text"] for document in documents[:4000])
