@@ -158,7 +158,7 @@ def conversion():
     """Writes litdata's copy, and returns the seconds that took. It forks, so that it is not charged our imports."""
     from litdata import TokensLoader, optimize
 
-    settings = {"chunk_size": LENGTH * 128, "num_workers": WORKERS, "start_method": "fork", "verbose": False}
+    settings = {"chunk_size": LENGTH * 8012, "num_workers": WORKERS, "start_method": "fork", "verbose": False}
     started = time.perf_counter()
     optimize(token_tensors, paths("parquet"), f"{corpus().name}/litdata", item_loader=TokensLoader(), **settings)
     return time.perf_counter() - started
