@@ -1,0 +1,122 @@
+"""`pack` over streams that are not ours."""
+
+import random
+from collections import Counter
+
+import pytest
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_data import DataConnector, mix, pack, shard
+from tests.kit import assert_once, raises, save_every, seen, warned
+from tests.loops.front_ends import evaluate
+from tests.pretraining.corpus import all_tokens, document, fit, steps, tokens_of
+
+
+class Documents(IterableDataset):
+    def __init__(self, *bounds):
+        self.ids = range(*bounds)
+
+    def __iter__(self):
+        return map(document, random.sample(self.ids, len(self.ids)))
+
+
+class Cursor(Documents):
+    """It rewinds itself at its end."""
+
+    done = 0
+
+    def __iter__(self):
+        while self.done < len(self.ids):
+            self.done += 1
+            yield document(self.ids[self.done - 1])
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def hugging_face(*bounds):
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"input_ids": list(map(document, range(*bounds)))})
+    return table.to_iterable_dataset(4)
+
+
+NESTINGS = {
+    "shard(pack)": lambda source, split: shard(pack(source(24), 8, split=split)),
+    "pack(shard)": lambda source, split: pack(shard(source(24)), 8, split=split),
+    "mix of packs": lambda source, split: shard(
+        mix([pack(source(16), 8, split=split), pack(source(100, 140), 8, split=split)], [2, 1])
+    ),
+    "pack of a mix": lambda source, split: shard(pack(mix([source(16), source(100, 140)], [2, 1]), 8, split=split)),
+}
+
+
+def rows(dataset, workers=0, **settings):
+    return DataLoader(dataset, 1, num_workers=workers, collate_fn=tokens_of, **settings)
+
+
+@pytest.mark.parametrize("source", [Documents, Cursor, hugging_face])
+def test_each_token_comes_once(source):
+    evaluate("trainer", 2, lambda: rows(shard(pack(source(24), 8)), 2))
+    print(set(warned()))
+    assert_once(seen(), all_tokens(range(24)))
+
+
+def assert_resumes_at_every_step(make, epochs=2):
+    def run(loader, first):
+        for epoch in range(first, epochs):
+            for batch in loader:
+                yield epoch, batch.tolist()
+
+    whole, found, states = DataConnector().prepare_dataloader(make()), [], []
+    for each in run(whole, 0):
+        found.append(each)
+        states.append(whole.state_dict())
+    for step, state in enumerate(states):
+        if found[step][0] and step % 4:
+            continue
+        resumed = DataConnector().prepare_dataloader(make())
+        resumed.load_state_dict(state)
+        assert list(run(resumed, found[step][0])) == found[step + 1 :], f"after step {step}"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize("source", [Documents, Cursor, hugging_face])
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_it_resumes_at_every_step(nesting, source, split):
+    assert_resumes_at_every_step(lambda: rows(NESTINGS[nesting](source, split)))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("shard(pack)", False), ("mix of packs", False), ("pack of a mix", True)])
+def test_it_resumes_at_every_step_in_workers(nesting, split, persistent):
+    assert_resumes_at_every_step(lambda: rows(NESTINGS[nesting](Cursor, split), 2, persistent_workers=persistent))
+
+
+@pytest.mark.parametrize("source", [Documents, Cursor])
+@pytest.mark.parametrize("nesting", ["shard(pack)", "pack of a mix"])
+def test_ranks_resume_on_the_same_shape_and_refuse_another(nesting, source):
+    def make():
+        return rows(NESTINGS[nesting](source, True))
+
+    fit("whole", make(), 2, max_epochs=2, callbacks=[save_every(3)])
+    assert max(Counter(seen("whole", epoch=0)).values()) == 1
+    fit("rest", make(), 2, 3, max_epochs=2)
+    print(set(warned()))
+    assert steps("rest") == steps("whole", 3)
+    with raises(RuntimeError, "Cannot resume"):
+        fit("other", make(), 1, 3)
+
+
+def test_a_generator_resumes():
+    def make():
+        return rows(shard(pack((document(item) for item in range(24)), 8)))
+
+    fit("whole", make(), 2, callbacks=[save_every(3)])
+    fit("rest", make(), 2, 3)
+    assert steps("rest") == steps("whole", 3)
