@@ -104,6 +104,7 @@ class StoredLoader:
     borrowed: bool = False  # the rank's own is missing, and this is another's
     user_loads: bool = False  # code of the user's has seen the checkpoint
     of_all_ranks: Sequence[LoaderRecord] = ()  # that the checkpoint has
+    reloaded: bool = False  # a reload was due, so this is not the loader that was saved
 
     @property
     def _own(self) -> bool:
@@ -168,7 +169,7 @@ class StoredLoader:
         """Returns where the loader goes on, or refuses. It is asked after the hooks that may change the data."""
         record, position = self.record, self._position(loader)
         if readers := [each["readers"] for each in self.of_all_ranks if "readers" in each]:
-            position = loader.with_stored_readers(position, readers)
+            position = loader.with_stored_readers(position, readers, self.reloaded)
         data = self._changed_data(loader) if self._own else {}
         if not self.inside_epoch:  # anything may change
             if list(data) == ["subset_indices"]:

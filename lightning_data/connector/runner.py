@@ -58,9 +58,11 @@ class StageRunner:
     # The loaders.
 
     def take_over(self, earlier: "StageRunner") -> None:
-        """Lets each loader go on where ``earlier`` left off, if a reload has given it the same sampler or stream."""
+        """Lets each loader go on where ``earlier`` left off, if a reload has given it the same data."""
         for at, (old, new) in enumerate(zip(earlier.loaders, self.loaders, strict=False)):
-            if old.source is new.source:
+            if (readers := old.readers_record(earlier.starts[at])) is not None:
+                self.starts[at] = new.start_after_reload(readers)
+            elif old.source is new.source:
                 self.starts[at], self.loaders[at] = earlier.starts[at], replace(new, integers=old.integers)
 
     def swap(self, at: int, prepare: Callable[[], PreparedLoader]) -> None:
@@ -153,9 +155,10 @@ class StageRunner:
             if is_old_source is None:
                 loader = self.loaders[at] = stored.with_stored_seeds(loader)
             has_state = loader.keeps_own_state or loader.keeps_stream_states
-            same = len(saved.records) == len(self.loaders) and (is_old_source is None or is_old_source(loader.source))
+            goes_on = is_old_source is None or is_old_source(loader.source) or "readers" in record
+            same = len(saved.records) == len(self.loaders) and goes_on
             if same and not (saved.skips_rest or (saved.from_next_epoch and has_state)):
-                self._stored[at] = stored
+                self._stored[at] = replace(stored, reloaded=is_old_source is not None)
 
     def catch_up(self) -> None:
         """Brings the user's samplers and streams to where the checkpoint's epoch began. A collective."""

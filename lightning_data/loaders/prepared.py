@@ -244,9 +244,16 @@ class PreparedLoader(ABC):
         """Returns `Position.readers` as plain data, if it has any."""
         return None
 
-    def with_stored_readers(self, position: Position, records: Sequence[Mapping[str, Any]]) -> Position:
-        """Returns the position with this rank's part of what `readers_record` gave on the saved run's ranks."""
+    def with_stored_readers(self, position: Position, records: Sequence[Mapping[str, Any]], reloaded: bool) -> Position:
+        """Returns the position with this rank's part of what `readers_record` gave on the saved run's ranks.
+
+        If the loader has been ``reloaded`` since, it may have other data.
+        """
         return position
+
+    def start_after_reload(self, record: Mapping[str, Any]) -> Position:
+        """Returns where it starts, given the `readers_record` of the loader that it replaces. A collective."""
+        return Position()
 
     def mix_shares(self) -> list[tuple[int, ...]]:
         """Returns the shares of each `mix` in a stream."""

@@ -39,7 +39,7 @@ class Packer:
         self._used = 0  # tokens of the first of those that are in rows
         self._read: int = json.loads(state["counts"])[0]  # documents
         self._encoded: tuple[list[Document], bytes] | None = None
-        self._keys = self._waiting[0].keys() if self._waiting else None
+        self._keys = set(self._waiting[0]) if self._waiting else None
         self.source_ended = False
 
     def state(self) -> dict[str, bytes]:
@@ -71,10 +71,10 @@ class Packer:
         return 0
 
     def _check(self, document: Document, size: int) -> None:
-        self._keys = self._keys or document.keys()
+        self._keys = self._keys or set(document)
         if document.keys() != self._keys:
             raise ValueError(
-                f"`pack` needs the same columns in all documents, and one has {list(self._keys)} while another has"
+                f"`pack` needs the same columns in all documents, and one has {sorted(self._keys)} while another has"
                 f" {list(document)}."
             )
         if not self._split:

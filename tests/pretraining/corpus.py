@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_data import FileStream
-from tests.kit import Recorder, notes, trainer
+from tests.kit import Recorder, notes, trainer, warned
 
 SIZES = (9, 4, 12, 0, 7, 10, 5)
 
@@ -71,6 +71,12 @@ def steps(tag, start=0):
     """Each rank's batches from a step on."""
     found = [(each["step"], each["rank"], each["epoch"], each["ids"]) for each in notes(tag)]
     return sorted(each for each in found if each[0] >= start)
+
+
+def our_warnings():
+    """But for that of a plain loop whose ranks run out at different steps."""
+    others = ("does not have many workers", "to end the epoch with the other ranks")
+    return [text for text in warned("loader") if not any(each in text for each in others)]
 
 
 def before(tag, step):

@@ -1,16 +1,16 @@
 """Bad items, unreadable and changed files, and checkpoints that do not fit a `FileStream`."""
 
-import os
 import random
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_data import FileStream, mix, pack
+from lightning_data import FileStream, mix
+from lightning_data.trainer import saving
 from tests.kit import Recorder, assert_once, notes, raises, save_every, seen, trainer, warned
 from tests.loops.front_ends import train
-from tests.pretraining.corpus import fit, items, loader, read, steps, stream
+from tests.pretraining.corpus import fit, items, loader, read, stream
 
 
 def breaks_off(file):
@@ -35,7 +35,7 @@ def test_bad_items_and_the_rest_of_a_file_are_left_out_and_counted_once(workers)
     train("trainer", 1, make, resume=True, max_bad_samples=3)
     for epoch in (0, 1):
         assert_once(seen(epoch=epoch), set(items()) - {3, 404, *range(205, 212)})
-    print(notes("run-report"), warned())
+    assert len(notes("run-report")[-1]["bad_samples"]) == 3
     assert warned("item 4 of 4") and warned("reading 2 from item 5 on") and not warned("gives other items")
 
 
@@ -83,16 +83,21 @@ def test_other_data_is_refused_unless_the_epoch_is_given_up(data, told):
     assert not seen("rest", epoch=0) and len(set(seen("rest"))) >= 47
 
 
-def test_giving_up_the_epoch_keeps_the_place_in_an_endless_stream():
+def test_giving_up_the_epoch_starts_an_endless_stream_again_and_says_so():
     flags = {"limit_train_batches": 5, "max_epochs": 2}
     fit("first", loader(repeat=True, shuffle=False), max_steps=2, callbacks=[save_every(2)], **flags)
     fit("rest", loader(repeat=True, shuffle=False), 1, 2, options={"resume_from_next_epoch": True}, **flags)
-    assert seen("first") + seen("rest") == items()[:14]
+    assert seen("rest") == items()[:10] and warned("starts again from its first item")
 
 
 def test_ranks_with_other_lists_are_refused():
     with raises(RuntimeError, "other files on rank 1 than on rank 0"):
         trainer().fit(Recorder(), lambda: loader(files=range(torch.distributed.get_rank(), 7)))
+
+
+def test_ranks_with_other_numbers_of_workers_are_refused():
+    with raises(RuntimeError, "the same `num_workers`"):
+        trainer().fit(Recorder(), lambda: loader(1 + torch.distributed.get_rank()))
 
 
 @pytest.mark.parametrize("ranks, workers", [(2, 0), (1, 2)])
@@ -101,11 +106,15 @@ def test_a_read_that_shuffles_a_shared_file_is_refused(ranks, workers):
         fit("run", loader(workers, files=[0], read=lambda _: random.sample(range(1000), 1000)), ranks)
 
 
-def test_a_checkpoint_that_lacks_a_rank_is_refused():
-    fit("first", loader(), 2, max_steps=2, callbacks=[save_every(2)])
-    checkpoint = torch.load("ckpt/2.ckpt", weights_only=True)
-    checkpoint["loops"]["lightning_data"]["ranks"][1] = None
-    torch.save(checkpoint, "ckpt/2.ckpt")
+def test_a_checkpoint_that_lacks_a_rank_is_refused(monkeypatch):
+    monkeypatch.setattr(saving, "_PATIENCE", 0.2)
+
+    class SavesAlone(Recorder):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:  # the barrier pairs with the one in Lightning's `save_checkpoint`
+                self.trainer.strategy.barrier() if self.global_rank else self.trainer.save_checkpoint("ckpt/2.ckpt")
+
+    trainer(max_steps=3).fit(SavesAlone("first"), loader())
     for ranks in (1, 2):
         with raises(RuntimeError, "does not say where rank 1 was"):
             fit("rest", loader(), ranks, 2)

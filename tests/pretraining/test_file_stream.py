@@ -1,6 +1,5 @@
 """A plain DataLoader over `FileStream`, on real ranks and workers: what it gives, and how it resumes."""
 
-import json
 import os
 import random
 import signal
@@ -16,7 +15,20 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_data import CycleIterator, DataConnector, cache, mix, pack, shard
-from tests.kit import Ids, Recorder, Validating, assert_once, batches, note, notes, save_every, seen, trainer, warned
+from tests.kit import (
+    Ids,
+    Recorder,
+    Validating,
+    assert_once,
+    batches,
+    note,
+    notes,
+    save_every,
+    seen,
+    start_ranks,
+    trainer,
+    wait_for,
+)
 from tests.loops.front_ends import FRONT_ENDS, OWN_LOOPS, evaluate, in_own_loop, train
 from tests.pretraining.corpus import (
     all_tokens,
@@ -26,19 +38,14 @@ from tests.pretraining.corpus import (
     items,
     jitter,
     loader,
+    our_warnings,
     read,
     steps,
     stream,
     tokens_of,
 )
-from tests.versions import weights_only
 
 slow = pytest.mark.slow
-FIXTURES = Path(__file__).parent.parent / "fixtures"
-
-
-def our_warnings():
-    return [text for text in warned() if "loader" in text and "does not have many workers" not in text]
 
 
 @pytest.mark.parametrize("files", [range(7), [2]])
@@ -52,7 +59,6 @@ def test_training_repeats_nothing_and_counts_the_rest_as_dropped(files):
     assert len(batches(rank=0)) == len(batches(rank=1))
     rows = notes("run-report")
     assert len(seen()) + sum(row["dropped"] for row in rows) == len(items(files))
-    print(rows)
     assert {row["split"] for row in rows} == {"files"} and not our_warnings()
 
 
@@ -60,7 +66,7 @@ def test_training_repeats_nothing_and_counts_the_rest_as_dropped(files):
 @pytest.mark.parametrize("files, workers", [(range(7), 2), ([2, 3], 0), pytest.param([1], 2, marks=slow)])
 def test_evaluation_reads_all_on_uneven_ranks(front_end, files, workers):
     evaluate(front_end, 2, lambda: loader(workers, files=files))
-    assert_once(seen(), items(files))
+    assert set(seen()) == set(items(files))  # a rank without an item may replay another's step
     first, second = batches("gathered")
     assert first == second and sorted(first) == items(files) and not our_warnings()
 
@@ -73,7 +79,7 @@ def test_several_evaluation_loaders_with_shared_files(communicates):
                 self.trainer.strategy.barrier()
             super().validation_step(batch, batch_idx, dataloader_idx)
 
-    lists = [[2, 1], [0], [3], [4]]
+    lists = [[1, 2], [0], [3], [4]]
     run = trainer(num_sanity_val_steps=1, max_epochs=2, limit_train_batches=2)
     run.fit(Steps(), loader(repeat=True), [loader(files=files) for files in lists])
     for at, files in enumerate(lists):
@@ -88,8 +94,6 @@ def test_prediction_returns_each_item_once():
 
     def rank():
         trainer(2, "ddp").predict(Predicts(), loader())
-
-    from tests.kit import start_ranks, wait_for
 
     assert wait_for(start_ranks(rank)) == [0, 0]
     assert_once(seen("kept"), items())

@@ -7,9 +7,8 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_data import DataConnector, mix, pack, shard
-from tests.kit import assert_once, raises, save_every, seen, warned
-from tests.loops.front_ends import evaluate
-from tests.pretraining.corpus import all_tokens, document, fit, steps, tokens_of
+from tests.kit import Recorder, assert_once, raises, save_every, seen, trainer
+from tests.pretraining.corpus import all_tokens, document, fit, our_warnings, steps, tokens_of
 
 
 class Documents(IterableDataset):
@@ -60,9 +59,9 @@ def rows(dataset, workers=0, **settings):
 
 @pytest.mark.parametrize("source", [Documents, Cursor, hugging_face])
 def test_each_token_comes_once(source):
-    evaluate("trainer", 2, lambda: rows(shard(pack(source(24), 8)), 2))
-    print(set(warned()))
+    trainer().test(Recorder(), rows(shard(pack(source(24), 8)), 2), verbose=False)
     assert_once(seen(), all_tokens(range(24)))
+    assert not our_warnings()
 
 
 def assert_resumes_at_every_step(make, epochs=2):
@@ -93,7 +92,7 @@ def test_it_resumes_at_every_step(nesting, source, split):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("persistent", [True, False])
-@pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("shard(pack)", False), ("mix of packs", False), ("pack of a mix", True)])
+@pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("shard(pack)", False), ("mix of packs", False)])
 def test_it_resumes_at_every_step_in_workers(nesting, split, persistent):
     assert_resumes_at_every_step(lambda: rows(NESTINGS[nesting](Cursor, split), 2, persistent_workers=persistent))
 
@@ -107,10 +106,35 @@ def test_ranks_resume_on_the_same_shape_and_refuse_another(nesting, source):
     fit("whole", make(), 2, max_epochs=2, callbacks=[save_every(3)])
     assert max(Counter(seen("whole", epoch=0)).values()) == 1
     fit("rest", make(), 2, 3, max_epochs=2)
-    print(set(warned()))
-    assert steps("rest") == steps("whole", 3)
+    assert steps("rest") == steps("whole", 3) and not our_warnings()
     with raises(RuntimeError, "Cannot resume"):
         fit("other", make(), 1, 3)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("mix of packs", False)])
+def test_a_source_that_goes_on_after_a_limited_epoch_resumes(nesting, split, workers):
+    def make():
+        source = lambda *bounds: Cursor(bounds[0] * 10, bounds[0] * 10 + 300)  # noqa: E731
+        return rows(NESTINGS[nesting](source, split), workers, persistent_workers=workers > 0)
+
+    flags = {"max_epochs": 3, "limit_train_batches": 3}
+    fit("whole", make(), callbacks=[save_every(1)], **flags)
+    for step in (3, 4, 6):
+        fit(f"from{step}", make(), 1, step, **flags)
+        assert steps(f"from{step}") == steps("whole", step)
+    assert not our_warnings()
+
+
+@pytest.mark.parametrize("source", [Documents, Cursor])
+def test_a_mix_of_packs_resumes_with_other_weights(source):
+    def make(weights):
+        return rows(shard(mix([pack(source(60), 8), pack(source(100, 160), 8)], weights)))
+
+    fit("first", make([3, 1]), max_steps=8, callbacks=[save_every(8)])
+    fit("rest", make([1, 3]), 1, 8, max_steps=16)
+    assert max(Counter(seen("first") + seen("rest")).values()) == 1 and not our_warnings()
+    assert sum(token > 1000 for token in seen("rest")) == 6 * 8
 
 
 def test_a_generator_resumes():

@@ -9,9 +9,21 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_data import mix, pack, shard
-from tests.kit import Stream, assert_once, note, raises, save_every, seen, trainer, Recorder, warned
+from tests.kit import Recorder, Stream, assert_once, note, raises, save_every, seen, trainer
 from tests.loops.front_ends import evaluate, on_ranks
-from tests.pretraining.corpus import Passes, PassesState, document, fit, items, jitter, steps, stream
+from tests.pretraining.corpus import (
+    Passes,
+    PassesState,
+    all_tokens,
+    document,
+    fit,
+    items,
+    jitter,
+    our_warnings,
+    steps,
+    stream,
+    tokens_of,
+)
 
 
 class OwnIter(DataLoader):
@@ -38,8 +50,8 @@ WAYS = {
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "mix"])
 def test_each_item_comes_once(way, workers):
     evaluate("trainer", 2, lambda: WAYS[way](stream(), batch_size=2, num_workers=workers))
-    print(warned())
     assert_once(seen(), items())
+    assert all("sharded" in way and "remove the wrapper" in text for text in our_warnings())
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -52,10 +64,41 @@ def test_it_resumes_on_the_same_shape_and_refuses_another(way, workers):
     assert max(Counter(map(int, seen("whole", epoch=0))).values()) == 1
     assert list(map(int, seen("whole", epoch=0, rank=0))) != list(map(int, seen("whole", epoch=1, rank=0)))
     fit("rest", make(), 2, 5, max_epochs=2)
-    print(set(warned()))
-    assert steps("rest") == steps("whole", 5)
+    assert steps("rest") == steps("whole", 5) and ("sharded" in way or not our_warnings())
     with raises(RuntimeError, "Cannot resume"):
         fit("other", make(), 1, 5)
+
+
+@pytest.mark.parametrize("way", ["wrapper with a state", "mix", "torchdata"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_endless_one_resumes_in_limited_epochs(way, workers):
+    def make():
+        return WAYS[way](
+            stream(transform=jitter, repeat=True), batch_size=2, num_workers=workers, persistent_workers=workers > 0
+        )
+
+    flags = {"max_epochs": 3, "limit_train_batches": 3}
+    fit("whole", make(), callbacks=[save_every(1)], **flags)
+    for step in (3, 5):
+        fit(f"from{step}", make(), 1, step, **flags)
+        assert steps(f"from{step}") == steps("whole", step)
+    assert not our_warnings()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchdata_alone_resumes_packed_files(workers):
+    def make():
+        rows = pack(stream(transform=document), 8, split=False)
+        return stateful(rows, batch_size=2, num_workers=workers, collate_fn=tokens_of)
+
+    first, found, states = make(), [], []
+    for batch in first:
+        found.append(batch.tolist())
+        states.append(copy.deepcopy(first.state_dict()))
+    for step in (2, len(found) - 2):
+        (second := make()).load_state_dict(states[step])
+        assert [batch.tolist() for batch in second] == found[step + 1 :]
+        assert_once(torch.cat(list(second)).tolist(), all_tokens(items()))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

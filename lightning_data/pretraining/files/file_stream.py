@@ -123,9 +123,11 @@ class _Part(IterableDataset[Any]):
         self._reader = FileReader(self._source, state, ReaderEvents())
         return self._reader.items()
 
-    def state_dict(self) -> dict[str, str]:
+    def state_dict(self) -> dict[str, Any]:
         state = self._loaded or (self._reader and self._reader.state()) or {}
-        return {key: to_text(value) for key, value in state.items()}
+        return {"files": self._source.files.digest, "reader": {key: to_text(value) for key, value in state.items()}}
 
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        self._loaded = {key: from_text(value) for key, value in state.items()} or None
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["reader"] and state["files"] != self._source.files.digest:
+            raise RuntimeError("A `FileStream` got the state of one with another list of files. Give it the same list.")
+        self._loaded = {key: from_text(value) for key, value in state["reader"].items()} or None

@@ -37,6 +37,10 @@ class FileList:
     def digests(self) -> list[int]:
         return self.digests_like(len(self))
 
+    @cached_property
+    def digest(self) -> int:
+        return zlib.crc32(ascii(self.digests).encode())
+
     def digests_like(self, count: int) -> list[int]:
         """Returns a digest of each block of files, with the blocks that a list of ``count`` files has."""
         size = _block_size(count)

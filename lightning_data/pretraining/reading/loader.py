@@ -14,9 +14,11 @@ from lightning_data.loaders.position import Position
 from lightning_data.loaders.prepared import PreparedLoader, SavedShape, Shape, step_size, whole_numbers
 from lightning_data.loaders.reading import is_plain_loader
 from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds
+from lightning_data.loaders.streams.sharding import splitters_of, stream_of
 from lightning_data.loaders.worker_setup import files_config
-from lightning_data.objects.parts import generators_in, has_state
+from lightning_data.objects.parts import datasets_in, generators_in, has_state
 from lightning_data.order.keys import derive_seed
+from lightning_data.pretraining.files.file_stream import FileStream
 from lightning_data.pretraining.reading import stored
 from lightning_data.pretraining.reading.iterator import FilesIterator
 from lightning_data.pretraining.reading.server import FilesCopy
@@ -30,10 +32,10 @@ from lightning_data.workers.config import LoaderPass, PassSettings
 
 def describe_files(loader: Any, context: Context) -> PreparedLoader | None:
     """Returns the description of a plain DataLoader over such a dataset, and None for any other. A collective."""
+    _check_ranks_agree(loader, context)
     root = stages_of(loader.dataset) if is_plain_loader(loader) and not has_state(loader) else None
     if root is None:
         return None
-    _check_same_files(root, context)
     context.stats.stream = context.stats.sharded = True
     if context.replicas > 1:
         context.stats.split = Split.FILES
@@ -50,18 +52,27 @@ def describe_files(loader: Any, context: Context) -> PreparedLoader | None:
     )
 
 
-def _check_same_files(root: Stage, context: Context) -> None:
-    """Raises if a rank has other files than rank 0. A collective."""
-    own = {stage.key: stage.source.files for stage in file_stages(root)}
-    first = context.ranks.broadcast({key: (len(files), files.digests) for key, files in own.items()})
-    for key, files in own.items():
-        if (where := files.difference(*first.get(key, (1, ())))) is not None:
-            context.ranks.setting_up(f"preparing {context.name}")
-            raise RuntimeError(
-                f"`{key}` in {context.name} has other files on rank {context.ranks.rank} than on rank 0: the lists"
-                f" differ {where}. It splits them itself, so give every rank all files in one order, as from"
-                " `sorted(glob(...))`."
-            )
+def _check_ranks_agree(loader: Any, context: Context) -> None:
+    """Raises if this rank would deal files otherwise than rank 0, whoever iterates them. A collective."""
+    parts = datasets_in(stream_of(loader), *(splitter.source for splitter in splitters_of(loader)), sampled=True)
+    if not (lists := [part._source.files for part in parts if isinstance(part, FileStream)]):
+        return
+    workers = max(context.stats.workers, 1)
+    first_workers, first_lists = context.ranks.broadcast((workers, [(len(files), files.digests) for files in lists]))
+    differences = (files.difference(*first) for files, first in zip(lists, first_lists, strict=False))
+    if (where := next(filter(None, differences), None)) is not None:
+        context.ranks.setting_up(f"preparing {context.name}")
+        raise RuntimeError(
+            f"A `FileStream` in {context.name} has other files on rank {context.ranks.rank} than on rank 0: the lists"
+            f" differ {where}. It splits them itself, so give every rank all files in one order, as from"
+            " `sorted(glob(...))`."
+        )
+    if workers != first_workers:
+        context.ranks.setting_up(f"preparing {context.name}")
+        raise RuntimeError(
+            f"A `FileStream` deals its files to the workers of all ranks, and {context.name} has another number of them"
+            f" on rank {context.ranks.rank} than on rank 0. Give every rank the same `num_workers`."
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,7 +100,7 @@ class FilesLoader(PreparedLoader):
         if position.readers is not None and len(position.readers.workers) != len(self._readers.own):
             raise RuntimeError(
                 f"The `FileStream` in {self.name} goes on from the last epoch, and its `num_workers` has changed since."
-                " Keep that number, or change it when you resume from a checkpoint."
+                " Keep that number, or change it in a reload or when you resume from a checkpoint."
             )
         return PassSettings(
             seed=derive_seed(seed, "workers", self.context.rank),
@@ -142,5 +153,11 @@ class FilesLoader(PreparedLoader):
     def readers_record(self, position: Position) -> dict[str, Any] | None:
         return position.readers and stored.encode(position.readers, self.root, self.context)
 
-    def with_stored_readers(self, position: Position, records: Sequence[Mapping[str, Any]]) -> Position:
+    def with_stored_readers(self, position: Position, records: Sequence[Mapping[str, Any]], reloaded: bool) -> Position:
+        if reloaded:
+            records = [stored.of_unchanged_stages(record, self.root) for record in records]
         return position._replace(readers=stored.decode(records, self.root, self.context, self._readers))
+
+    def start_after_reload(self, record: Mapping[str, Any]) -> Position:
+        is_alike = len(record["workers"]) == len(self._readers.own)
+        return self.with_stored_readers(Position(), [record] if is_alike else self.context.ranks.gather(record), True)

@@ -37,6 +37,16 @@ def _facts(stage: FilesStage) -> dict[str, Any]:
     }
 
 
+def of_unchanged_stages(record: Record, root: Stage) -> Record:
+    """Returns a record from between two epochs without the stages that a reload has removed or given other files."""
+    sources = record["sources"]
+    changed = {stage.key for stage in file_stages(root) if sources.get(stage.key) not in (None, _facts(stage))}
+    endless = [stage for stage in root.all_stages() if stage.is_endless]
+    kept = {stage.key for stage in endless if not any(each.key in changed for each in stage.all_stages())}
+    workers = [{key: own for key, own in state.items() if key in kept} for state in record["workers"]]
+    return {**record, "workers": workers, "sources": {key: own for key, own in sources.items() if key in kept}}
+
+
 def decode(records: Sequence[Record], root: Stage, context: Context, readers: Readers) -> ReaderStates | None:
     """Returns this rank's states, given the records that the checkpoint has. Ranks that share a model have the same."""
     by_rank, first = {record["rank"]: record for record in records}, records[0]
@@ -50,10 +60,13 @@ def decode(records: Sequence[Record], root: Stage, context: Context, readers: Re
     is_alike = first["ranks"] == context.replicas and len(first["workers"]) == len(readers.own)
     needed = [context.rank] if is_alike else range(first["ranks"])
     if absent := [rank for rank in needed if rank not in by_rank]:
+        if context.options.resume_from_next_epoch:
+            return None
         raise RuntimeError(
             f"Cannot resume {context.name}, since the checkpoint does not say where rank {absent[0]} was in its files."
             " Resume from one that all ranks saved together, and not after an error. In a loop of your own, load what"
-            " `state_dict()` returned on rank 0."
+            " `state_dict()` returned on rank 0. To read all files from their start, pass"
+            f" {context.caller.passing('resume_from_next_epoch=True')}."
         )
     states = [_decoded(worker) for rank in needed for worker in by_rank[rank]["workers"]]
     return ReaderStates(tuple(states), by_rank[context.rank]["turn"]) if is_alike else redealt(states, root, readers)
