@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -10,7 +11,7 @@ from lightning_data.objects.parts import follows_epochs, has_state
 from lightning_data.objects.stream_stage import StreamStage
 from lightning_data.objects.text import from_text, to_text
 from lightning_data.pretraining.packer import Packer, Row, packer_state
-from lightning_data.workers.stream_states import with_counts_reset, without_counts
+from lightning_data.workers.stream_states import forget_loads, with_counts_reset, without_counts
 
 
 class RowSettings(NamedTuple):
@@ -29,6 +30,7 @@ def packed_stream(documents: Iterable[Any], settings: RowSettings) -> "PackedStr
 class PackedStream(IterableDataset[Row], StreamStage):
     _packer: Packer | None = None  # of the latest iteration
     _loaded: Packer | None = None  # with which the next iteration goes on
+    _skipped: Packer | None = None  # the latest that went on without the source, which so kept its loaded state
 
     def __init__(self, documents: Iterable[Any], settings: RowSettings) -> None:
         self.documents: Any = documents
@@ -45,9 +47,19 @@ class PackedStream(IterableDataset[Row], StreamStage):
             self.documents.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Row]:
+        was_skipped, self._skipped = self._skipped is not None and self._loaded is None, None
         self._packer, self._loaded = self._loaded or self.settings.packer(packer_state(), warnings.warn), None
-        # A source that has ended may have rewound itself, while its last documents still wait.
-        return self._rows(self._packer, iter(() if self._packer.source_ended else self.documents))
+        if self._packer.source_ended:  # it may have rewound itself, while its last documents still wait
+            self._skipped = self._packer
+            return self._rows(self._packer, iter(()))
+        return self._rows(self._packer, self._next_pass() if was_skipped else iter(self.documents))
+
+    def _next_pass(self) -> Iterator[Any]:
+        """Yields the documents of a source whose loaded state is at its end, so that it may first give none."""
+        forget_loads(self.documents)
+        documents = iter(self.documents)
+        first = list(islice(documents, 1))
+        yield from chain(first, documents) if first else self.documents
 
     def _rows(self, packer: Packer, documents: Iterator[Any]) -> Iterator[Row]:
         yield from packer.rows(documents)

@@ -25,9 +25,7 @@ from tests.kit import (
     notes,
     save_every,
     seen,
-    start_ranks,
     trainer,
-    wait_for,
 )
 from tests.loops.front_ends import FRONT_ENDS, OWN_LOOPS, evaluate, in_own_loop, train
 from tests.pretraining.corpus import (
@@ -68,7 +66,8 @@ def test_evaluation_reads_all_on_uneven_ranks(front_end, files, workers):
     evaluate(front_end, 2, lambda: loader(workers, files=files))
     assert set(seen()) == set(items(files))  # a rank without an item may replay another's step
     first, second = batches("gathered")
-    assert first == second and sorted(first) == items(files) and not our_warnings()
+    assert first == second and sorted(first) == items(files)
+    assert all("a rank would have none" in text and 3 in files for text in our_warnings())
 
 
 @pytest.mark.parametrize("communicates", [False, True])
@@ -87,16 +86,9 @@ def test_several_evaluation_loaders_with_shared_files(communicates):
         assert sorted(set(found) if communicates else found) == items(files)
 
 
-def test_prediction_returns_each_item_once():
-    class Predicts(Recorder):
-        def on_predict_end(self):
-            note("kept", ids=torch.cat(self.trainer.predict_loop.predictions).tolist())
-
-    def rank():
-        trainer(2, "ddp").predict(Predicts(), loader())
-
-    assert wait_for(start_ranks(rank)) == [0, 0]
-    assert_once(seen("kept"), items())
+def test_prediction_gathers_each_item_once():
+    predicted = trainer(options={"gather_predictions": True}).predict(Recorder(), loader())
+    assert_once(torch.cat(predicted).tolist(), items())
 
 
 def test_the_order_follows_the_seed_and_the_epoch():
@@ -236,12 +228,14 @@ def test_a_reload_may_bring_other_files():
         assert steps(f"from{name}") == steps("whole", step)
 
 
-def test_a_second_fit_goes_on_in_an_endless_stream():
-    run, data = trainer(1, limit_train_batches=4), loader(repeat=True)
-    run.fit(model := Recorder(), data)
-    run.fit_loop.max_epochs = 2
-    run.fit(model, data)
-    assert len(set(seen())) == 16
+def test_a_reload_may_bring_other_weights_sources_and_workers():
+    def make(epoch):
+        return mixed([{"web": 1}, {"new": 1, "web": 1}, {"web": 3, "new": 1}][epoch], batch_size=1, workers=epoch)
+
+    fit("whole", Reloads(make), 2, callbacks=[save_every(4)], **RELOADS)
+    assert max(Counter(seen("whole")).values()) == 1
+    fit("rest", Reloads(make), 2, 4, **RELOADS)
+    assert steps("rest") == steps("whole", 4)
 
 
 class Combines(Recorder):

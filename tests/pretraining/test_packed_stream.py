@@ -37,6 +37,10 @@ class Cursor(Documents):
         self.done = state["done"]
 
 
+def long_cursor(first, *_):
+    return Cursor(10 * first, 10 * first + 300)
+
+
 def hugging_face(*bounds):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"input_ids": list(map(document, range(*bounds)))})
@@ -115,8 +119,7 @@ def test_ranks_resume_on_the_same_shape_and_refuse_another(nesting, source):
 @pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("mix of packs", False)])
 def test_a_source_that_goes_on_after_a_limited_epoch_resumes(nesting, split, workers):
     def make():
-        source = lambda *bounds: Cursor(bounds[0] * 10, bounds[0] * 10 + 300)  # noqa: E731
-        return rows(NESTINGS[nesting](source, split), workers, persistent_workers=workers > 0)
+        return rows(NESTINGS[nesting](long_cursor, split), workers, persistent_workers=workers > 0)
 
     flags = {"max_epochs": 3, "limit_train_batches": 3}
     fit("whole", make(), callbacks=[save_every(1)], **flags)

@@ -89,7 +89,7 @@ def test_an_endless_one_resumes_in_limited_epochs(way, workers):
 def test_torchdata_alone_resumes_packed_files(workers):
     def make():
         rows = pack(stream(transform=document), 8, split=False)
-        return stateful(rows, batch_size=2, num_workers=workers, collate_fn=tokens_of)
+        return stateful(rows, batch_size=2, num_workers=workers, persistent_workers=workers > 0, collate_fn=tokens_of)
 
     first, found, states = make(), [], []
     for batch in first:
