@@ -109,7 +109,8 @@ class TrainerRestorer:
                 with adapter.as_in_epoch(self._epoch - 1):
                     adapter.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         self._build()
-        if self._built_in("val") is not None and (adapter.reloads_every or stored["generators"].get("val")):
+        validates = adapter.trainer.enable_validation and self._built_in("val") is not None
+        if validates and (adapter.reloads_every or stored["generators"].get("val")):
             fit.epoch_loop.val_loop.setup_data()  # now, while it can be built as it was
         if fit.loaders is not None:
             user_loads = bool(adapter.users_owners("on_load_checkpoint", "load_state_dict", datamodule=True))

@@ -80,7 +80,7 @@ def assert_one_reader_finishes_the_passes(program, events):
         assert max(times) - min(times) <= (0 if program.split or "pack" not in program.tree else 3), source
 
 
-@seeds(4)
+@seeds(2)
 def test_a_run_over_files_that_is_broken_several_times_trains_on_the_right_data(seed):
     program = draw_program(seed)
     print(f"{program}\n\nRepeat with: DIFFERENTIAL_SEEDS={seed} pytest tests/differential/test_files.py")

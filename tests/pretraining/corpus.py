@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -71,6 +72,11 @@ def steps(tag, start=0):
     """Each rank's batches from a step on."""
     found = [(each["step"], each["rank"], each["epoch"], each["ids"]) for each in notes(tag)]
     return sorted(each for each in found if each[0] >= start)
+
+
+def cases(name, quick, *slow):
+    """Parametrises a test with one value for `make test`, and others that are marked slow."""
+    return pytest.mark.parametrize(name, [quick, *(pytest.param(value, marks=pytest.mark.slow) for value in slow)])
 
 
 def our_warnings():

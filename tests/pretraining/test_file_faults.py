@@ -10,7 +10,7 @@ from lightning_data import FileStream, mix
 from lightning_data.trainer import saving
 from tests.kit import Recorder, assert_once, notes, raises, save_every, seen, trainer, warned
 from tests.loops.front_ends import train
-from tests.pretraining.corpus import fit, items, loader, read, stream
+from tests.pretraining.corpus import cases, fit, items, loader, read, stream
 
 
 def breaks_off(file):
@@ -26,7 +26,7 @@ def refuses(item):
     return item
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@cases("workers", 2, 0)
 def test_bad_items_and_the_rest_of_a_file_are_left_out_and_counted_once(workers):
     def make():
         return loader(workers, read=breaks_off, transform=refuses)
@@ -46,7 +46,7 @@ def test_an_error_names_the_file_and_the_option(settings, told, workers):
         fit("run", loader(workers, **settings))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@cases("workers", 1, 0)
 def test_too_many_bad_items_end_an_endless_stream(workers):
     with raises(RuntimeError, "max_bad_samples"):
         fit("run", loader(workers, transform=lambda item: 1 / 0, repeat=True), 2, options={"max_bad_samples": 5})
@@ -58,7 +58,7 @@ def test_an_endless_stream_without_items_says_so():
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("workers", [0, 2])
+@cases("workers", 0, 2)
 def test_a_changed_file_is_named(shuffle, workers):
     fit("first", loader(files=[2], shuffle=shuffle), max_steps=2, callbacks=[save_every(2)])
     fit("rest", loader(workers, files=[2], shuffle=shuffle, read=lambda file: read(file)[1:]), 1, 2)

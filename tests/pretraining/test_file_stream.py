@@ -27,10 +27,11 @@ from tests.kit import (
     seen,
     trainer,
 )
-from tests.loops.front_ends import FRONT_ENDS, OWN_LOOPS, evaluate, in_own_loop, train
+from tests.loops.front_ends import FRONT_ENDS, evaluate, in_own_loop, train
 from tests.pretraining.corpus import (
     all_tokens,
     before,
+    cases,
     document,
     fit,
     items,
@@ -60,7 +61,7 @@ def test_training_repeats_nothing_and_counts_the_rest_as_dropped(files):
     assert {row["split"] for row in rows} == {"files"} and not our_warnings()
 
 
-@pytest.mark.parametrize("front_end", ["trainer", "plain", pytest.param("fabric", marks=slow)])
+@cases("front_end", *FRONT_ENDS)
 @pytest.mark.parametrize("files, workers", [(range(7), 2), ([2, 3], 0), pytest.param([1], 2, marks=slow)])
 def test_evaluation_reads_all_on_uneven_ranks(front_end, files, workers):
     evaluate(front_end, 2, lambda: loader(workers, files=files))
@@ -70,7 +71,7 @@ def test_evaluation_reads_all_on_uneven_ranks(front_end, files, workers):
     assert all("a rank would have none" in text and 3 in files for text in our_warnings())
 
 
-@pytest.mark.parametrize("communicates", [False, True])
+@cases("communicates", False, True)
 def test_several_evaluation_loaders_with_shared_files(communicates):
     class Steps(Validating):
         def validation_step(self, batch, batch_idx, dataloader_idx=0):
@@ -91,6 +92,7 @@ def test_prediction_gathers_each_item_once():
     assert_once(torch.cat(predicted).tolist(), items())
 
 
+@slow
 def test_the_order_follows_the_seed_and_the_epoch():
     for tag, seed in [("one", 1), ("again", 1), ("other", 2)]:
         pl.seed_everything(seed, verbose=False)
@@ -101,8 +103,8 @@ def test_the_order_follows_the_seed_and_the_epoch():
     assert seen("plain") == items()
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+@cases("front_end", *FRONT_ENDS)
+@cases("workers", 0, 2)
 def test_the_same_shape_resumes_exactly_with_what_the_transform_draws(front_end, workers):
     def make():
         return loader(workers, transform=jitter)
@@ -113,7 +115,7 @@ def test_the_same_shape_resumes_exactly_with_what_the_transform_draws(front_end,
     assert steps("run") == steps("whole") and not our_warnings()
 
 
-@pytest.mark.parametrize("front_end", ["trainer", "plain", pytest.param("fabric", marks=slow)])
+@cases("front_end", *FRONT_ENDS)
 def test_another_shape_misses_and_repeats_nothing(front_end):
     train(front_end, 2, lambda: loader(2), epochs=1, save_at=3)
     train(front_end, 1, lambda: loader(0, 3), epochs=1, resume=True)
@@ -129,7 +131,7 @@ class Holds:
         return torch.tensor(value, dtype=torch.float64) + self.rng.random() / 4 + random.random() / 4
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@cases("workers", 0, 2)
 def test_held_generators_differ_by_reader_and_epoch_and_resume(workers):
     def make():
         return DataLoader(stream(transform=Holds()), 4, num_workers=workers, collate_fn=Holds())
@@ -156,7 +158,7 @@ def test_a_loader_without_batches():
     assert_once(DataConnector().prepare_dataloader(loader(2, None)), items())
 
 
-@pytest.mark.parametrize("settings", [{}, {"persistent_workers": True}])
+@cases("settings", {"persistent_workers": True}, {})
 def test_an_endless_stream_goes_on_across_epochs_and_resumes_between_them(settings):
     def make(workers=2):
         return DataLoader(stream(repeat=True), 2, num_workers=workers, **settings)
@@ -172,7 +174,7 @@ def test_an_endless_stream_goes_on_across_epochs_and_resumes_between_them(settin
         assert_once((before("whole", 3) + seen(f"other{name}"))[:47], items())
 
 
-@pytest.mark.parametrize("front_end", OWN_LOOPS)
+@cases("front_end", "plain", "fabric")
 @pytest.mark.parametrize("saves_inside", [False, True])
 def test_a_loop_that_breaks_goes_on_in_an_endless_stream(front_end, saves_inside):
     def program(prepare, rank):
@@ -204,7 +206,7 @@ class Reloads(pl.LightningDataModule):
 RELOADS = {"reload_dataloaders_every_n_epochs": 1, "limit_train_batches": 4, "max_epochs": 3}
 
 
-@pytest.mark.parametrize("grows", [False, True])
+@cases("grows", True, False)
 def test_a_reloaded_endless_stream_goes_on(grows):
     def make(epoch):
         return loader(epoch * grows, repeat=True)
@@ -228,6 +230,7 @@ def test_a_reload_may_bring_other_files():
         assert steps(f"from{name}") == steps("whole", step)
 
 
+@slow
 def test_a_reload_may_bring_other_weights_sources_and_workers():
     def make(epoch):
         return mixed([{"web": 1}, {"new": 1, "web": 1}, {"web": 3, "new": 1}][epoch], batch_size=1, workers=epoch)
@@ -238,12 +241,18 @@ def test_a_reload_may_bring_other_weights_sources_and_workers():
     assert steps("rest") == steps("whole", 4)
 
 
+def test_a_run_with_reloads_resumes_without_its_validation():
+    trainer(1, callbacks=[save_every(6)], **RELOADS).fit(Validating("first"), loader(), loader())
+    trainer(1, **RELOADS).fit(Validating(), loader(), ckpt_path="ckpt/6.ckpt")
+    assert seen() == seen("first", stage="train")[12:]
+
+
 class Combines(Recorder):
     def ids(self, batch):
         return torch.cat([each for each in batch if each is not None])
 
 
-@pytest.mark.parametrize("mode", ["min_size", "max_size_cycle", "max_size"])
+@cases("mode", "max_size_cycle", "min_size", "max_size")
 def test_combined_loaders_resume(mode):
     def make():
         first = loader(files=[0], repeat=mode == "min_size")
@@ -255,6 +264,7 @@ def test_combined_loaders_resume(mode):
         assert steps(f"from{step}") == steps("whole", step)
 
 
+@slow
 def test_a_cycled_stream_resumes():
     def make():
         return CycleIterator(loader(files=[0, 1]))
@@ -265,6 +275,7 @@ def test_a_cycled_stream_resumes():
     assert steps("rest") == steps("whole", 5) and len(steps("rest")) == 14
 
 
+@slow
 def test_accumulation_resumes_on_another_shape():
     fit("first", loader(), 2, callbacks=[save_every(2)], max_steps=2, accumulate_grad_batches=3)
     fit("rest", loader(1, 5), 1, 2, accumulate_grad_batches=2)
@@ -296,6 +307,7 @@ def test_iterating_the_trainers_loader_by_hand_changes_nothing():
 
 
 @pytest.mark.parametrize("cached", ["read", "transform"])
+@slow
 def test_a_cache_loads_once_for_all_readers_and_epochs(cached):
     def loads(key):
         note("loads", ids=[key])

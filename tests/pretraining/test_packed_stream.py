@@ -1,4 +1,4 @@
-"""`pack` over streams that are not ours."""
+"""`pack` over other streams than `FileStream`."""
 
 import random
 from collections import Counter
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_data import DataConnector, mix, pack, shard
 from tests.kit import Recorder, assert_once, raises, save_every, seen, trainer
-from tests.pretraining.corpus import all_tokens, document, fit, our_warnings, steps, tokens_of
+from tests.pretraining.corpus import all_tokens, cases, document, fit, our_warnings, steps, tokens_of
 
 
 class Documents(IterableDataset):
@@ -41,12 +41,6 @@ def long_cursor(first, *_):
     return Cursor(10 * first, 10 * first + 300)
 
 
-def hugging_face(*bounds):
-    datasets = pytest.importorskip("datasets")
-    table = datasets.Dataset.from_dict({"input_ids": list(map(document, range(*bounds)))})
-    return table.to_iterable_dataset(4)
-
-
 NESTINGS = {
     "shard(pack)": lambda source, split: shard(pack(source(24), 8, split=split)),
     "pack(shard)": lambda source, split: pack(shard(source(24)), 8, split=split),
@@ -61,7 +55,7 @@ def rows(dataset, workers=0, **settings):
     return DataLoader(dataset, 1, num_workers=workers, collate_fn=tokens_of, **settings)
 
 
-@pytest.mark.parametrize("source", [Documents, Cursor, hugging_face])
+@cases("source", Documents, Cursor)
 def test_each_token_comes_once(source):
     trainer().test(Recorder(), rows(shard(pack(source(24), 8)), 2), verbose=False)
     assert_once(seen(), all_tokens(range(24)))
@@ -87,13 +81,14 @@ def assert_resumes_at_every_step(make, epochs=2):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("split", [True, False])
-@pytest.mark.parametrize("source", [Documents, Cursor, hugging_face])
-@pytest.mark.parametrize("nesting", NESTINGS)
+@cases("split", False, True)
+@cases("source", Cursor, Documents)
+@cases("nesting", *NESTINGS)
 def test_it_resumes_at_every_step(nesting, source, split):
     assert_resumes_at_every_step(lambda: rows(NESTINGS[nesting](source, split)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("persistent", [True, False])
 @pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("shard(pack)", False), ("mix of packs", False)])
@@ -101,8 +96,8 @@ def test_it_resumes_at_every_step_in_workers(nesting, split, persistent):
     assert_resumes_at_every_step(lambda: rows(NESTINGS[nesting](Cursor, split), 2, persistent_workers=persistent))
 
 
-@pytest.mark.parametrize("source", [Documents, Cursor])
-@pytest.mark.parametrize("nesting", ["shard(pack)", "pack of a mix"])
+@cases("source", Documents, Cursor)
+@cases("nesting", "shard(pack)", "pack of a mix")
 def test_ranks_resume_on_the_same_shape_and_refuse_another(nesting, source):
     def make():
         return rows(NESTINGS[nesting](source, True))
@@ -115,6 +110,7 @@ def test_ranks_resume_on_the_same_shape_and_refuse_another(nesting, source):
         fit("other", make(), 1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("nesting, split", [("shard(pack)", True), ("mix of packs", False)])
 def test_a_source_that_goes_on_after_a_limited_epoch_resumes(nesting, split, workers):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.pretraining.corpus import (
     Passes,
     PassesState,
     all_tokens,
+    cases,
     document,
     fit,
     items,
@@ -32,7 +34,10 @@ class OwnIter(DataLoader):
 
 
 def stateful(dataset, **settings):
-    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(dataset, **settings)
+    """Only `tests/ecosystem` has torchdata."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(dataset, **settings)
 
 
 WAYS = {
@@ -46,16 +51,16 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "mix"])
+@cases("workers", 2, 0)
+@cases("way", "wrapper", "wrapper with a state", "sharded wrapper", "sharded wrapper with a state", "subclass")
 def test_each_item_comes_once(way, workers):
     evaluate("trainer", 2, lambda: WAYS[way](stream(), batch_size=2, num_workers=workers))
     assert_once(seen(), items())
     assert all("sharded" in way and "remove the wrapper" in text for text in our_warnings())
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("way", WAYS)
+@cases("workers", 0, 2)
+@cases("way", "wrapper with a state", "wrapper", "sharded wrapper", "sharded wrapper with a state", "mix", "subclass")
 def test_it_resumes_on_the_same_shape_and_refuses_another(way, workers):
     def make():
         return WAYS[way](stream(transform=jitter), batch_size=2, num_workers=workers)
@@ -69,8 +74,8 @@ def test_it_resumes_on_the_same_shape_and_refuses_another(way, workers):
         fit("other", make(), 1, 5)
 
 
-@pytest.mark.parametrize("way", ["wrapper with a state", "mix", "torchdata"])
-@pytest.mark.parametrize("workers", [0, 2])
+@cases("way", "mix", "wrapper with a state")
+@cases("workers", 0, 2)
 def test_an_endless_one_resumes_in_limited_epochs(way, workers):
     def make():
         return WAYS[way](
@@ -85,20 +90,13 @@ def test_an_endless_one_resumes_in_limited_epochs(way, workers):
     assert not our_warnings()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_torchdata_alone_resumes_packed_files(workers):
-    def make():
-        rows = pack(stream(transform=document), 8, split=False)
-        return stateful(rows, batch_size=2, num_workers=workers, persistent_workers=workers > 0, collate_fn=tokens_of)
-
-    first, found, states = make(), [], []
-    for batch in first:
-        found.append(batch.tolist())
-        states.append(copy.deepcopy(first.state_dict()))
-    for step in (2, len(found) - 2):
-        (second := make()).load_state_dict(states[step])
-        assert [batch.tolist() for batch in second] == found[step + 1 :]
-        assert_once(torch.cat(list(second)).tolist(), all_tokens(items()))
+def test_packed_files_that_are_restored_at_their_end_begin_a_new_pass():
+    first, second = (pack(stream(transform=document), 8, split=False) for _ in range(2))
+    rows = iter(first)
+    given = list(islice(rows, 20))
+    second.load_state_dict(first.state_dict())
+    for found in (given + list(second), list(second)):
+        assert_once(tokens_of(found).tolist(), all_tokens(items()))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -112,7 +110,7 @@ def test_plain_torch_splits_it(workers):
     assert len({each % 1 for each in seen()}) == len(items())
 
 
-@pytest.mark.parametrize("way", ["wrapper", "subclass"])
+@cases("way", "wrapper", "subclass")
 def test_ranks_with_other_lists_are_refused(way):
     with raises(RuntimeError, "other files on rank 1 than on rank 0"):
         trainer().fit(Recorder(), lambda: WAYS[way](stream(range(torch.distributed.get_rank(), 7)), batch_size=2))
