@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_data.pretraining.rows import build_row
 # Whole documents are chosen from a pool that holds the tokens of so many rows, or at most so many documents.
 _POOL_ROWS, _POOL_DOCUMENTS = 12, 256
 _LONG = 2**22  # tokens
+_EMPTY = 100_000  # documents in a row
 
 Row = dict[str, torch.Tensor]
 
@@ -56,7 +58,14 @@ class Packer:
 
     def _read_one(self, values: Iterator[Any]) -> int:
         """Adds the next document that has tokens to those that wait. Returns its length, or 0 at the stream's end."""
-        while not self.source_ended:
+        for empty in count():
+            if self.source_ended:
+                break
+            if empty == _EMPTY:
+                raise ValueError(
+                    f"`pack` has read {_EMPTY} documents in a row that have no token. Check the code that makes them,"
+                    " or leave empty ones out of the stream."
+                )
             try:
                 value = next(values)
             except StopIteration:

@@ -59,6 +59,8 @@ def notes_on_options(stats: LoaderStats, options: DataOptions) -> list[str]:
     notes = []
     if options.auto_workers and stats.stream:
         notes.append("auto_workers leaves a stream's workers as they are")
+    if options.threads and stats.stream:
+        notes.append("threads do not apply to a stream")
     if options.threads and stats.threadable and stats.computes:
         notes.append("its samples compute, so threads help only while a core is free and the GIL is released")
     return notes

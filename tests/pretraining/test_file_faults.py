@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_data import FileStream, mix
+from lightning_data import FileStream, mix, pack
 from lightning_data.trainer import saving
 from tests.kit import Recorder, assert_once, notes, raises, save_every, seen, trainer, warned
 from tests.loops.front_ends import train
@@ -136,3 +136,28 @@ def test_a_checkpoint_that_lacks_a_rank_is_refused(monkeypatch):
 def test_wrong_arguments(arguments, settings, told):
     with pytest.raises((TypeError, ValueError), match=told):
         list(FileStream(*arguments, **settings))
+
+
+def test_a_bad_item_in_a_mix_is_named_by_its_source_file_and_number():
+    data = mix({"web": stream([0], transform=refuses, shuffle=False)}, [1])
+    (run := trainer(1, options={"max_bad_samples": 1, "threads": 2})).fit(Recorder(), DataLoader(data, 2))
+    (row,) = run.data_report()
+    assert row["bad_samples"] == [("web", 0, 3)] and row["notes"] == ["threads do not apply to a stream"]
+
+
+def test_an_evaluation_that_would_never_end_is_warned_of():
+    class Stops(Recorder):
+        def test_step(self, batch, batch_idx):
+            if batch_idx == 40:
+                raise TimeoutError
+
+    trainer(1, limit_test_batches=3).test(Recorder(), loader(repeat=True))
+    assert not warned("never ends")
+    with pytest.raises(TimeoutError):
+        trainer(1).test(Stops(), loader(repeat=True))
+    assert warned("never ends by itself. Leave that out, or set `limit_test_batches`")
+
+
+def test_an_endless_stream_of_empty_documents_is_refused():
+    with pytest.raises(ValueError, match="in a row that have no token"):
+        next(iter(pack(iter(bytes, None), 8)))

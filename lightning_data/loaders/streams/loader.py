@@ -123,7 +123,8 @@ class StreamLoader(StreamDescription):
     def rescaling_cure(self) -> str:
         return (
             "A stream resumes on other ranks, workers or batches only if `shard` deals out its items and it is the"
-            " loader's dataset, not part of a `mix`. Resume as the checkpoint was saved."
+            " loader's dataset, or if a plain `DataLoader` reads nothing but `FileStream`, `pack` and `mix`. Resume as"
+            " the checkpoint was saved."
             f" {self.context.caller.passing('resume_from_next_epoch=True')} would end the epoch here and read the"
             " stream from its first item, so an endless one would repeat all that it has given."
         )

@@ -21,5 +21,5 @@ class ReaderEvents:
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=1)
 
-    def shared_file_began(self, pass_number: int, name: Any, digest: int) -> None:
+    def shared_file_began(self, name: Any, digest: int) -> None:
         """Takes the digest of the first item of a file that other readers read too."""

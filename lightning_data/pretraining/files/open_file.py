@@ -27,7 +27,7 @@ class OpenFile:
     def seen(self) -> Seen:
         return max(self._earlier, Seen(self._count, self._digest, self._ended))
 
-    def own_items(self, start: int, pass_number: int, events: ReaderEvents) -> Iterator[tuple[int, Any]]:
+    def own_items(self, start: int, events: ReaderEvents) -> Iterator[tuple[int, Any]]:
         """Yields the reader's unconsumed items from ``start`` on, each with its number in the file."""
         stripe, stripes, progress = self._share.stripe, self._share.stripes, self._progress
         is_begun, held, held_digest = bool(progress.before or progress.others), None, None
@@ -43,7 +43,7 @@ class OpenFile:
             if self._count >= self._earlier.items > 0:
                 self._compare(events)
             if not number and stripes > 1:
-                events.shared_file_began(pass_number, self.name, digest)
+                events.shared_file_began(self.name, digest)
             if number >= start and number % stripes == stripe and not (is_begun and progress.has_consumed(number)):
                 yield number, item
         if self._ended and self._count < self._earlier.items:

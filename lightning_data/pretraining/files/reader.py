@@ -94,7 +94,7 @@ class FileReader:
 
     def _open(self, at: int, piece: Piece | None = None) -> tuple[OpenFile, Iterator[tuple[int, Any]]]:
         file = OpenFile(self._source, self._numbers[at], self._share, at, None if piece is None else piece.seen)
-        return file, file.own_items(0 if piece is None else piece.start, self._window.pass_number, self._events)
+        return file, file.own_items(0 if piece is None else piece.start, self._events)
 
     def _in_order(self) -> Iterator[Entry]:
         self._begin_pass()

@@ -4,13 +4,14 @@ import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from lightning_data.objects.notes import add_note
 from lightning_data.order.keys import derive_seed, nth
 from lightning_data.pretraining.files.events import ReaderEvents
-from lightning_data.pretraining.reading.stages import Reading, Stage, counted_mix, transforms_in
+from lightning_data.pretraining.reading.stages import Names, Reading, Stage, counted_mix, transforms_in
 from lightning_data.pretraining.reading.states import SEEDS, seeds_in, seeds_state
 from lightning_data.randomness.global_rng import SeededRng, rng_lock, seed_globals
 from lightning_data.workers.bad_samples.replacing import BadSample, key_of, may_skip
@@ -49,10 +50,10 @@ class _Log:
 
 
 class _SourceEvents(ReaderEvents):
-    """Notes the events of the stage at one path in a reader's log."""
+    """Notes the events of one stage in a reader's log."""
 
-    def __init__(self, log: _Log, path: str) -> None:
-        self._log, self._path = log, path
+    def __init__(self, log: _Log, names: Names) -> None:
+        self._log, self._names = log, names
 
     def transform(self, function: Callable[[Any], Any], item: Any) -> Any:
         return function(item) if self._log.held is None else self._log.held.load(function, item)
@@ -62,7 +63,7 @@ class _SourceEvents(ReaderEvents):
         if not (log.limit and may_skip(error)):
             add_note(error, f"While {doing}. {log.advice if may_skip(error) else ''}".rstrip())
             raise error
-        index = (self._path, *sample) if self._path else sample
+        index = (*self._names, *sample)
         cause = f"while {doing}, {type(error).__name__}: {error}"[:1000]
         log.findings.bad[key_of(index)] = BadSample(index, cause, "".join(traceback.format_exception(error)))
         if len(log.findings.bad) > log.limit:
@@ -72,8 +73,8 @@ class _SourceEvents(ReaderEvents):
         if message not in self._log.findings.warnings:
             self._log.findings.warnings.append(message)
 
-    def shared_file_began(self, pass_number: int, name: Any, digest: int) -> None:
-        self._log.findings.first_items[f"{name!r} of source {self._path}" if self._path else repr(name)] = digest
+    def shared_file_began(self, name: Any, digest: int) -> None:
+        self._log.findings.first_items[" of the source ".join(map(repr, (name, *self._names[::-1])))] = digest
 
 
 @dataclass(eq=False, kw_only=True)
@@ -103,7 +104,7 @@ class FilesFetcher(Fetcher):
         if worker < settings.readers.turn:
             yield PASSED, None, {}, [], None
         state, log = settings.readers.workers[worker], _Log(self.max_bad_samples, self.advice)
-        reading = Reading(state, lambda path: _SourceEvents(log, path), counted=counted_mix(self.root))
+        reading = Reading(state, partial(_SourceEvents, log), counted=counted_mix(self.root))
         items, (seed, number), scope = self.root.open(reading), seeds_in(state), SeededRng()
         log.held = self._held_generators(settings.generator_keys, seed)
         samples = size = self.batch_size or 1

@@ -17,6 +17,7 @@ from lightning_data.loaders.seeds import EpochSeeds, LoaderSeeds
 from lightning_data.loaders.streams.sharding import splitters_of, stream_of
 from lightning_data.loaders.worker_setup import files_config
 from lightning_data.objects.parts import datasets_in, generators_in, has_state
+from lightning_data.options import TRAINER
 from lightning_data.order.keys import derive_seed
 from lightning_data.pretraining.files.file_stream import FileStream
 from lightning_data.pretraining.reading import stored
@@ -110,6 +111,13 @@ class FilesLoader(PreparedLoader):
         )
 
     def open(self, position: Position, options: ReadOptions) -> BatchIterator:
+        context = self.context
+        if self.is_endless and context.stage != "train" and context.caller is TRAINER and options.most is None:
+            context.warn(
+                "endless",
+                f"{self.name} has `repeat=True`, so its evaluation never ends by itself. Leave that out, or set"
+                f" `limit_{context.stage}_batches`.",
+            )
         shares_files = any(len(stage.source.files) < self._readers.total for stage in file_stages(self.root))
         sharing = options.ranks if shares_files else Ranks()
         return FilesIterator(self, self.root, position, self._settings(position), sharing)

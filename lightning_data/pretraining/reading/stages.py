@@ -21,6 +21,8 @@ from lightning_data.workers.config import ReaderState, StageState
 
 _OVER: Any = object()
 
+Names = tuple[str | int, ...]  # of the source that a stage is in, in each mix above it
+
 
 class Readers(NamedTuple):
     """Numbers a rank's readers among all. Ranks come first, so that few files are spread over all of them."""
@@ -39,7 +41,7 @@ class Reading:
     """What the stages of one reader share while they run."""
 
     start: ReaderState
-    events: Callable[[str], ReaderEvents]  # for the stage at a path
+    events: Callable[[Names], ReaderEvents]  # for a stage
     states: dict[str, Callable[[], StageState]] = field(default_factory=dict)  # by key; each stage adds its own
     drawn: list[int] = field(default_factory=list)  # the source of each item of the mix that the report lists
     counted: "Stage | None" = None  # that mix
@@ -47,7 +49,11 @@ class Reading:
 
 @dataclass(frozen=True, eq=False)
 class Stage(ABC):
-    path: str  # the keys of the mixes above it, as in `['web']`
+    names: Names
+
+    @property
+    def path(self) -> str:
+        return "".join(f"[{name!r}]" for name in self.names)
 
     @property
     @abstractmethod
@@ -93,7 +99,7 @@ class FilesStage(Stage):
         return list(map(first_state, plans))
 
     def open(self, reading: Reading) -> Generator[Any, None, None]:
-        reader = FileReader(self.source, reading.start[self.key], reading.events(self.path))
+        reader = FileReader(self.source, reading.start[self.key], reading.events(self.names))
         reading.states[self.key] = reader.state
         return reader.items()
 
@@ -123,7 +129,7 @@ class PackStage(Stage):
         return [packer_state(waiting[reader :: readers.total]) for reader in readers.own]
 
     def open(self, reading: Reading) -> Generator[Any, None, None]:
-        packer = self.settings.packer(reading.start[self.key], reading.events(self.path).warn)
+        packer = self.settings.packer(reading.start[self.key], reading.events(self.names).warn)
         reading.states[self.key] = packer.state
         return packer.rows(self.inner.open(reading))
 
@@ -176,19 +182,19 @@ class MixStage(Stage):
             yield item
 
 
-def stages_of(stream: Any, path: str = "") -> Stage | None:
+def stages_of(stream: Any, names: Names = ()) -> Stage | None:
     """Returns the outermost stage of a dataset, or None if anything else has a part in it."""
     if isinstance(stream, FileStream):
         is_plain = all(getattr(type(stream), name) is getattr(FileStream, name) for name in ("__iter__", "set_epoch"))
-        return FilesStage(path, stream._source) if is_plain else None
+        return FilesStage(names, stream._source) if is_plain else None
     if isinstance(stream, PackedStream):
-        inner = stages_of(stream.documents, path)
-        return None if inner is None or isinstance(inner, PackStage) else PackStage(path, stream.settings, inner)
+        inner = stages_of(stream.documents, names)
+        return None if inner is None or isinstance(inner, PackStage) else PackStage(names, stream.settings, inner)
     if not isinstance(stream, MixedStream):
         return None
-    names = [str(name) if isinstance(name, str) else at for at, name in enumerate(stream.sizes)]
-    found = [stages_of(source, f"{path}[{name!r}]") for name, source in zip(names, stream.streams, strict=True)]
-    return None if None in found else MixStage(path, stream.shares, stream.sizes, list(filter(None, found)))
+    sources = enumerate(zip(stream.sizes, stream.streams, strict=True))
+    found = [stages_of(each, (*names, str(name) if isinstance(name, str) else at)) for at, (name, each) in sources]
+    return None if None in found else MixStage(names, stream.shares, stream.sizes, list(filter(None, found)))
 
 
 def file_stages(root: Stage) -> list[FilesStage]:

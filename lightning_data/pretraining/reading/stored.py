@@ -81,8 +81,8 @@ def _change(record: Record, root: Stage) -> str | None:
     keys = [stage.key for stage in root.all_stages()]
     if gone := [key for key in record["workers"][0] if key not in (*keys, SEEDS)]:
         return (
-            f"it had `{gone[0]}`, and now has {', '.join(f'`{key}`' for key in keys)}. Keep the stages and the names of"
-            " the sources, and give a source that you no longer want the weight 0."
+            f"it had `{gone[0]}`, which is missing now. Keep each `pack` and `mix` and the names of the sources, and"
+            " give a source that you no longer want the weight 0."
         )
     for stage in file_stages(root):
         then, now = record["sources"].get(stage.key), _facts(stage)
