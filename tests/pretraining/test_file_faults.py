@@ -143,6 +143,19 @@ def test_a_bad_item_in_a_mix_is_named_by_its_source_file_and_number():
     (run := trainer(1, options={"max_bad_samples": 1, "threads": 2})).fit(Recorder(), DataLoader(data, 2))
     (row,) = run.data_report()
     assert row["bad_samples"] == [("web", 0, 3)] and row["notes"] == ["threads do not apply to a stream"]
+    assert row["dropped"] == 1
+
+
+def test_the_report_says_that_more_than_it_can_count_was_dropped_with_the_rest_of_a_file():
+    (run := trainer(1, options={"max_bad_samples": 3})).fit(Recorder(), loader(read=breaks_off, transform=refuses))
+    assert [(row["dropped"], row["dropped_is_exact"]) for row in run.data_report()] == [(2, False)]
+
+
+@pytest.mark.parametrize("steps, told", [(4, 0), (5, 1)])
+def test_the_report_names_a_source_that_repeats(steps, told):
+    data = mix({"small": stream([1], repeat=True), "large": stream(repeat=True)}, [1, 1])
+    (run := trainer(1, max_steps=steps)).fit(Recorder(), DataLoader(data, 2))
+    assert ["source 'small' and begun another pass" in each for each in run.data_report()[0]["notes"]] == [True] * told
 
 
 def test_an_evaluation_that_would_never_end_is_warned_of():

@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning_data.objects.notes import add_note
 
+REST = "rest"  # in place of an item's number: all that a file had left when it failed
+
 
 class ReaderEvents:
     """Lets errors pass and warns at once. Under our own loader, a subclass takes both to the rank."""
@@ -20,6 +22,9 @@ class ReaderEvents:
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=1)
+
+    def repeating(self) -> None:
+        """Takes note that the reader has given an item of a later pass than the first."""
 
     def shared_file_began(self, name: Any, digest: int) -> None:
         """Takes the digest of the first item of a file that other readers read too."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_data.objects.fingerprint import fingerprint
-from lightning_data.pretraining.files.events import ReaderEvents
+from lightning_data.pretraining.files.events import REST, ReaderEvents
 from lightning_data.pretraining.files.plan import Share
 from lightning_data.pretraining.files.progress import Seen
 from lightning_data.pretraining.files.source import FileSource
@@ -55,7 +55,7 @@ class OpenFile:
             if not (is_wrong := items is None or isinstance(items, str | bytes | dict)):
                 yield from items
         except Exception as error:
-            return events.failed(error, (self.name, "rest"), f"reading {self.name!r} from item {self._count} on")
+            return events.failed(error, (self.name, REST), f"reading {self.name!r} from item {self._count} on")
         if is_wrong:
             raise TypeError(
                 f"`read` must yield a file's items or return a list of them, and for {self.name!r} it has returned a"

@@ -67,7 +67,7 @@ class FileReader:
         return {**self._state, "given": b"%d" % self._given}
 
     def items(self) -> Generator[Any, None, None]:
-        transform, empty_passes = self._source.transform, 0
+        transform, empty_passes, repeats = self._source.transform, 0, False
         while self._source.repeat or not self._window.pass_number:
             if self._window.pass_number >= self._plan.first_whole_pass:
                 empty_passes += 1
@@ -77,6 +77,9 @@ class FileReader:
                 except Exception as error:
                     self._events.failed(error, (name, number), f"transforming item {number} of {name!r}")
                 else:
+                    if self._window.pass_number and not repeats:
+                        repeats = True
+                        self._events.repeating()
                     empty_passes = 0
                     yield result
             if not self._source.repeat:

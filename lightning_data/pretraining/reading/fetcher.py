@@ -25,7 +25,9 @@ class Findings:
     """What a reader has met while it made one batch. The rank acts on it when that batch is taken."""
 
     bad: dict[str, BadSample] = field(default_factory=dict)  # by key
+    left_out: list[int | str] = field(default_factory=list)  # each bad item's number, or `REST`, as often as it came
     warnings: list[str] = field(default_factory=list)
+    repeating: list[Names] = field(default_factory=list)  # the sources in which it has gone past the first pass
     first_items: dict[str, int] = field(default_factory=dict)  # a digest for each shared file that it has opened
 
 
@@ -66,12 +68,16 @@ class _SourceEvents(ReaderEvents):
         index = (*self._names, *sample)
         cause = f"while {doing}, {type(error).__name__}: {error}"[:1000]
         log.findings.bad[key_of(index)] = BadSample(index, cause, "".join(traceback.format_exception(error)))
+        log.findings.left_out.append(sample[-1])
         if len(log.findings.bad) > log.limit:
             raise _TooManyBadSamplesError
 
     def warn(self, message: str) -> None:
         if message not in self._log.findings.warnings:
             self._log.findings.warnings.append(message)
+
+    def repeating(self) -> None:
+        self._log.findings.repeating.append(self._names)
 
     def shared_file_began(self, name: Any, digest: int) -> None:
         self._log.findings.first_items[" of the source ".join(map(repr, (name, *self._names[::-1])))] = digest

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lightning_data.loaders.rank_copy import RankCopy
+from lightning_data.pretraining.files.events import REST
 from lightning_data.pretraining.reading.fetcher import FilesFetcher, Findings
 from lightning_data.pretraining.reading.stages import stages_of
 from lightning_data.workers.bad_samples.replacing import Repair
@@ -98,6 +99,15 @@ class ReadFiles(ServerWrapper):
     def _act_on(self, findings: Findings) -> None:
         for message in findings.warnings:
             warnings.warn(f"In {self._config.name}: {message}", stacklevel=1)
+        stats = self._config.stats
+        for names in findings.repeating:
+            files = " of the source ".join(["the files", *map(repr, names[::-1])])
+            stats.notes[f"passes {names}"] = (
+                f"Some workers have finished their part of {files} and begun another pass, so items come again."
+            )
+        stats.dropped += len(findings.left_out) - findings.left_out.count(REST)
+        if REST in findings.left_out:
+            stats.dropped_exact = False
         if findings.bad and self._config.bad_samples is not None:
             self._config.bad_samples.add(Repair(findings.bad))
         compare_first_items(self._loader_pass.results.first_items, findings.first_items, self._config.name)
