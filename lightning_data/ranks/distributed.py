@@ -36,7 +36,7 @@ class DistributedRanks(Ranks):
         """Connects the members of ``group``. ``name`` is the same on all of them, and new to the store."""
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
-        self._pid, self._waits, self._failed = os.getpid(), 0, False
+        self._pid, self._failed = os.getpid(), False
         self._server = default_store()  # which lives on through this if the world is destroyed
         self._store = dist.PrefixStore(f"lightning_data/{name}", own_store())
         self._alarm = Alarm(self._store, self.rank, self.size)
@@ -62,15 +62,8 @@ class DistributedRanks(Ranks):
         return self._tree.all_reduce_max(values)
 
     def wait(self) -> None:
-        self._waits += 1
-        self._store.add("waits", 1)
-
-        def all_arrived() -> bool:
-            self._alarm.raise_if_urgent()
-            return self._store.add("waits", 0) >= self._waits * self.size
-
-        poll(all_arrived, ranks=self.size)
-        self.all_reduce_max([0])  # the store's rank must not leave while others still ask it
+        self._alarm.raise_if_urgent()
+        self._tree.wait()
 
     def collect(self, key: str, value: T, patience: float) -> list[T | None]:
         if self.rank:

@@ -27,28 +27,30 @@ class GlooLink:
         self._peer, self._pid = int(is_parent), os.getpid()
         self._header = bytearray(_HEADER.size)
         self._expected: Any = None
-        _backends[self] = dist.ProcessGroupGloo(store, 1 - self._peer, 2, timedelta(seconds=timeout))
+        self._timeout = timedelta(seconds=timeout)
+        _backends[self] = dist.ProcessGroupGloo(store, 1 - self._peer, 2, self._timeout)
 
-    def expect(self) -> None:
+    def expect(self, timeout: float) -> None:
         """Tells the other rank that it may send. gloo holds a message back until then, which would cost a hop."""
+        self._timeout = timedelta(seconds=timeout)
         self._expected = _backends[self].recv(_tensors(self._header), self._peer, 0)
 
     def send(self, data: bytes) -> None:
-        _backends[self].send(_tensors(bytearray(_HEADER.pack(len(data), data))), self._peer, 0).wait()
+        _backends[self].send(_tensors(bytearray(_HEADER.pack(len(data), data))), self._peer, 0).wait(self._timeout)
         if len(data) > _ROOM:
-            _backends[self].send(_tensors(bytearray(data[_ROOM:])), self._peer, 1).wait()
+            _backends[self].send(_tensors(bytearray(data[_ROOM:])), self._peer, 1).wait(self._timeout)
             # The receipt keeps this rank from ending too soon: gloo drops what is still under way when it closes.
-            _backends[self].recv(_tensors(bytearray(1)), self._peer, 2).wait()
+            _backends[self].recv(_tensors(bytearray(1)), self._peer, 2).wait(self._timeout)
 
     def receive(self) -> bytes:
-        self._expected.wait()
+        self._expected.wait(self._timeout)
         self._expected = None
         length, start = _HEADER.unpack(self._header)
         if length <= _ROOM:
             return bytes(start[:length])
         rest = bytearray(length - _ROOM)
-        _backends[self].recv(_tensors(rest), self._peer, 1).wait()
-        _backends[self].send(_tensors(bytearray(1)), self._peer, 2).wait()
+        _backends[self].recv(_tensors(rest), self._peer, 1).wait(self._timeout)
+        _backends[self].send(_tensors(bytearray(1)), self._peer, 2).wait(self._timeout)
         return bytes(start + rest)
 
     def close(self) -> None:

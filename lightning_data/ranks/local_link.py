@@ -20,12 +20,12 @@ def same_user(connection: socket.socket) -> bool:
 
 
 class LocalLink:
-    def __init__(self, connection: socket.socket, timeout: float) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        connection.settimeout(timeout)
 
-    def expect(self) -> None:
-        pass
+    def expect(self, timeout: float) -> None:
+        if timeout != self._socket.gettimeout():
+            self._socket.settimeout(timeout)
 
     def send(self, data: bytes) -> None:
         self._socket.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
@@ -55,11 +55,11 @@ def listen_locally(ranks: int) -> socket.socket:
     return listener
 
 
-def connect_locally(address: bytes, timeout: float) -> LocalLink | None:
+def connect_locally(address: bytes) -> LocalLink | None:
     """Returns None if nobody of this user listens there, as for a rank in another container."""
     connection = socket.socket(socket.AF_UNIX)
     if connection.connect_ex(address) == 0 and same_user(connection):
-        return LocalLink(connection, timeout)
+        return LocalLink(connection)
     connection.close()
     return None
 
@@ -68,4 +68,4 @@ def accept_locally(listener: socket.socket, timeout: float) -> LocalLink:
     listener.settimeout(timeout)
     while not same_user(connection := listener.accept()[0]):
         connection.close()
-    return LocalLink(connection, timeout)
+    return LocalLink(connection)

@@ -71,7 +71,7 @@ def _hub_of_node(store: "dist.Store", listener: socket.socket) -> bytes:
 
 def _link(tree: Tree, listener: socket.socket | None, store: "dist.Store", exchange: StoreExchange) -> None:
     if listener is not None and (hub := _hub_of_node(store, listener)) != listener.getsockname():
-        tree.parent = connect_locally(hub, tree.timeout)
+        tree.parent = connect_locally(hub)
         store.add(f"members/{hub.hex()}", int(tree.parent is not None))
     number = store.add("hubs", 1) if tree.rank and tree.parent is None else 0
     exchange.gather("placed", None)

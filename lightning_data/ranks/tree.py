@@ -10,12 +10,13 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _Pickles = dict[bytes, list[int]]  # each distinct value, with the ranks that have it
+_ENDLESS = 24 * 86400.0  # seconds, about the most that a socket takes
 
 
 class Link(Protocol):
-    """One rank's end of a connection. The two ranks take turns, and call `expect` before each `receive`."""
+    """One rank's end of a connection. The two ranks take turns, and begin each collective with `expect`."""
 
-    def expect(self) -> None: ...
+    def expect(self, timeout: float) -> None: ...
 
     def send(self, data: bytes) -> None: ...
 
@@ -37,6 +38,14 @@ class Tree:
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         return self._reduce(len(values), list(map(int, values)), _maxima)
+
+    def wait(self) -> None:
+        """Waits for all ranks for as long as they live."""
+        usual, self.timeout = self.timeout, _ENDLESS
+        try:
+            self.all_reduce_max([])
+        finally:
+            self.timeout = usual
 
     def broadcast(self, value: T, source: int) -> T:
         (data,) = self._reduce(f"from {source}", self._own(value) if self.rank == source else {}, _united)
@@ -60,7 +69,7 @@ class Tree:
         started = time.monotonic()
         try:
             for link in self._links():
-                link.expect()
+                link.expect(self.timeout)
             for child in self.children:
                 value = combine(value, _read(child.receive(), kind))
             if self.parent is None:

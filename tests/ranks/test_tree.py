@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_data import DataConnector
 from lightning_data.ranks import topology
 from lightning_data.ranks.connect import connect_group
+from lightning_data.ranks.distributed import DistributedRanks
 from lightning_data.ranks.gloo_link import GlooLink
 from tests.kit import Ids, Recorder, note, notes, python, start_ranks, trainer, wait_for
 
@@ -70,6 +73,28 @@ def test_a_rank_far_down_the_tree_ends_the_collective_of_all(two_branches, fault
 
     through = multiprocessing.get_context("fork").Barrier(4 if fault == "dies" else 5)
     assert on_nodes(run, [0, 1, 2, 3, 3]) == [0, 0, 0, -signal.SIGKILL if fault == "dies" else 0, 0]
+
+
+def test_a_rank_that_is_killed_while_it_builds_its_loader_ends_the_others():
+    class Killed(Recorder):
+        def train_dataloader(self):
+            if self.global_rank == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return DataLoader(Ids(6))
+
+    assert wait_for(start_ranks(lambda: trainer(3, "ddp").fit(Killed()), 3), 20) == [1, 1, -signal.SIGKILL]
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_waiting_for_a_ranks_set_up_outlasts_the_time_out(late):
+    def run(rank):
+        ranks = DistributedRanks("name", timedelta(seconds=30))
+        ranks._tree.timeout = 0.2
+        time.sleep(rank == late)
+        ranks.wait()
+        dist.barrier()
+
+    assert on_nodes(run, [0, 1, 1, 0]) == [0] * 4
 
 
 def test_a_trainers_calls_share_one_tree_until_one_fails(built):
