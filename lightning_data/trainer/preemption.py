@@ -18,7 +18,7 @@ from lightning_data.trainer.adapter import Adapter, adapter_of
 from lightning_data.trainer.ctrl_c import deferring_ctrl_c, may_take_ctrl_c
 from lightning_data.trainer.launching import RankMarks
 from lightning_data.trainer.names import SignalsBase
-from lightning_data.trainer.second_signal import watching_sigterm
+from lightning_data.trainer.second_signal import thread_watches_sigterm, watching_sigterm
 from lightning_data.workers.processes.sigterm import workers_outliving_ctrl_c
 
 _log = logging.getLogger(__name__)
@@ -132,12 +132,13 @@ class SignalsMixin(SignalsBase):
         """Under ``ddp``, sends SIGTERM once to the ranks that this one has started, for the user's handlers."""
         launcher = self.trainer.strategy.launcher
         if launcher is not None and not isinstance(launcher, adapter_of(self.trainer).lightning.Launcher):
-            if number := vars(self).pop("_unsent", None):  # in one operation, as a thread and the handler both call
+            if number := vars(self).pop("_unsent", None):  # in one operation, as a thread or the handler may call
                 launcher.kill(number)
 
     def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
         adapter = adapter_of(self.trainer)
-        self._pass_on()
+        if not thread_watches_sigterm():
+            self._pass_on()
         if adapter.running and self.trainer.state.fn != "predict":
             _log.info("Rank %d got SIGTERM, and stops with the others after this step.", self.trainer.global_rank)
             preemptions_of(adapter)[0].requests.ask(Request.TERMINATE)

@@ -324,6 +324,38 @@ def test_rank_0_passes_sigterm_on_while_it_is_busy():
     assert passed and wait_for(ranks) == [0, 0] and Path("passed").read_text() == "got\n"
 
 
+class GetsItLate(Signalled):
+    """Rank 0 gets SIGTERM while it holds the GIL, as in a long compiled step."""
+
+    def __init__(self, after_another):
+        super().__init__("first")
+        self.after_another = after_another
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and self.global_rank == 0:
+            if self.after_another:
+                signal.raise_signal(signal.SIGTERM)
+                assert poll(lambda: notes("passed"), 10)
+            ctypes.PyDLL(None).system(f"kill {os.getpid()}; sleep 1.5".encode())
+            time.sleep(0.2)
+
+
+@pytest.mark.parametrize("after_another", [False, True])
+def test_a_sigterm_that_is_read_late_counts_as_a_second_on_no_rank(after_another, monkeypatch):
+    monkeypatch.setattr(second_signal, "_GAP", 1.4)
+    monkeypatch.setattr(second_signal, "_LATE", 1.4)
+    monkeypatch.setattr(_SubprocessScriptLauncher, "kill", lambda *_: note("passed"))
+
+    def rank():
+        run = trainer(2, "ddp", callbacks=[pl.callbacks.OnExceptionCheckpoint("stopped", "at")])
+        if os.environ["LOCAL_RANK"] == "0":
+            run.strategy._launcher = _SubprocessScriptLauncher(run.strategy.cluster_environment, 2, 1)
+        run.fit(GetsItLate(after_another), indexable()[0])
+
+    assert wait_for(start_ranks(rank)) == [0, 0] and Path("stopped/at.ckpt").exists()
+    assert len(notes("passed")) == after_another
+
+
 class HoldsTheGil(Signalled):
     """As a compiled step whose launch queue is full, rank 0 holds the GIL until rank 1 has begun a later step."""
 
