@@ -10,7 +10,15 @@ from lightning_data.objects.fingerprint import tensor_bytes
 
 
 def to_text(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
+    return base64.b64encode(zlib.compress(data, _level_for(data))).decode()
+
+
+def _level_for(data: bytes) -> int:
+    """Returns zlib's level. Large data gets the fastest, or none if a sample hardly shrinks, as a metric's scores."""
+    if len(data) < 2**20:
+        return zlib.Z_DEFAULT_COMPRESSION
+    sample = b"".join(data[start : start + 4096] for start in range(0, len(data), len(data) // 16))
+    return zlib.Z_BEST_SPEED if len(zlib.compress(sample, zlib.Z_BEST_SPEED)) < 0.75 * len(sample) else 0
 
 
 def from_text(text: str) -> bytes:
