@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_data.pretraining.rows import build_row
 # Whole documents are chosen from a pool that holds the tokens of so many rows, or at most so many documents.
 _POOL_ROWS, _POOL_DOCUMENTS = 12, 256
 _LONG = 2**22  # tokens
+_EMPTY = 100_000  # documents in a row
 
 Row = dict[str, torch.Tensor]
 
@@ -39,7 +41,7 @@ class Packer:
         self._used = 0  # tokens of the first of those that are in rows
         self._read: int = json.loads(state["counts"])[0]  # documents
         self._encoded: tuple[list[Document], bytes] | None = None
-        self._keys = self._waiting[0].keys() if self._waiting else None
+        self._keys = set(self._waiting[0]) if self._waiting else None
         self.source_ended = False
 
     def state(self) -> dict[str, bytes]:
@@ -56,7 +58,14 @@ class Packer:
 
     def _read_one(self, values: Iterator[Any]) -> int:
         """Adds the next document that has tokens to those that wait. Returns its length, or 0 at the stream's end."""
-        while not self.source_ended:
+        for empty in count():
+            if self.source_ended:
+                break
+            if empty == _EMPTY:
+                raise ValueError(
+                    f"`pack` has read {_EMPTY} documents in a row that have no token. Check the code that makes them,"
+                    " or leave empty ones out of the stream."
+                )
             try:
                 value = next(values)
             except StopIteration:
@@ -71,10 +80,10 @@ class Packer:
         return 0
 
     def _check(self, document: Document, size: int) -> None:
-        self._keys = self._keys or document.keys()
+        self._keys = self._keys or set(document)
         if document.keys() != self._keys:
             raise ValueError(
-                f"`pack` needs the same columns in all documents, and one has {list(self._keys)} while another has"
+                f"`pack` needs the same columns in all documents, and one has {sorted(self._keys)} while another has"
                 f" {list(document)}."
             )
         if not self._split:
