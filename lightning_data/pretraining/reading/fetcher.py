@@ -13,7 +13,7 @@ from lightning_data.order.keys import derive_seed, nth
 from lightning_data.pretraining.files.events import ReaderEvents
 from lightning_data.pretraining.reading.stages import Names, Reading, Stage, counted_mix, transforms_in
 from lightning_data.pretraining.reading.states import SEEDS, seeds_in, seeds_state
-from lightning_data.randomness.global_rng import SeededRng, rng_lock, seed_globals
+from lightning_data.randomness.global_rng import BatchRng, rng_lock, seed_globals
 from lightning_data.workers.bad_samples.replacing import BadSample, key_of, may_skip
 from lightning_data.workers.config import FetchRequest, PassSettings, ReaderState
 from lightning_data.workers.fetchers import ENDED, PASSED, Dropped, Fetcher
@@ -111,7 +111,7 @@ class FilesFetcher(Fetcher):
             yield PASSED, None, {}, [], None
         state, log = settings.readers.workers[worker], _Log(self.max_bad_samples, self.advice)
         reading = Reading(state, partial(_SourceEvents, log), counted=counted_mix(self.root))
-        items, (seed, number), scope = self.root.open(reading), seeds_in(state), SeededRng()
+        items, (seed, number), scope = self.root.open(reading), seeds_in(state), BatchRng()
         log.held = self._held_generators(settings.generator_keys, seed)
         samples = size = self.batch_size or 1
         while samples == size:
@@ -130,7 +130,7 @@ class FilesFetcher(Fetcher):
         keys = {path: derive_seed(digest, seed) for path, digest in digests.items()}
         return HeldGenerators(transforms_in(self.root), self.collate_fn, keys, self.draws, False) if keys else None
 
-    def _seeded_batch(self, items: Iterator[Any], scope: SeededRng) -> tuple[int, Any]:
+    def _seeded_batch(self, items: Iterator[Any], scope: BatchRng) -> tuple[int, Any]:
         if self.worker is not None:
             seed_globals(scope.seed)
             return self._batch(items)
