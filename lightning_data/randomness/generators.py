@@ -12,6 +12,9 @@ from lightning_data.objects.fingerprint import fingerprint
 from lightning_data.objects.text import tensor_from_text, to_text
 from lightning_data.randomness.global_rng import plain
 
+# By id, each generator that is seeded for a batch now, with the user's state. A loader's own thread may be loading it.
+seeded_now: dict[int, tuple[Any, Any]] = {}
+
 
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
@@ -37,7 +40,10 @@ def set_state(generator: Any, state: Any) -> None:
 
 def encode(generator: Any) -> Any:
     """Returns a generator's state as plain data."""
-    state = get_state(generator)
+    return _plain_state(get_state(generator))
+
+
+def _plain_state(state: Any) -> Any:
     if isinstance(state, torch.Tensor):
         return to_text(state.numpy().tobytes())
     return [state[0], list(state[1]), state[2]] if isinstance(state, tuple) else plain(state)
@@ -67,7 +73,13 @@ def next_seed(generator: torch.Generator, move: bool = False) -> int:
 
 def encode_all(generators: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the generators' states by path and type, so that none is restored into a generator of another type."""
-    return {key_of(path, generator): encode(generator) for path, generator in generators.items()}
+    return {key_of(path, generator): _plain_state(_users_state(generator)) for path, generator in generators.items()}
+
+
+def _users_state(generator: Any) -> Any:
+    before = seeded_now.get(id(generator))
+    state = get_state(generator)  # another thread may seed it or put it back meanwhile
+    return (before or seeded_now.get(id(generator)) or (generator, state))[1]
 
 
 def restore_all(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:

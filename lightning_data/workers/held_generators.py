@@ -128,6 +128,7 @@ class HeldGenerators:
                 if key not in self._seeded_states or generators.encode(generator) != self._seeded_states[key]:
                     self._log.note_draw(generator, state)
                 generators.set_state(generator, state)
+                generators.seeded_now.pop(key, None)
             self._users_states, self._seeded_states, self._batches = {}, {}, self._batches + 1
 
     def load(self, load: Callable[[Any], Any], index: Any) -> Any:
@@ -154,6 +155,7 @@ class HeldGenerators:
     def _seed(self, generator: Any) -> None:
         if (key := id(generator)) not in self._users_states and (seed := self._keys[key][1]) is not None:
             self._users_states[key] = generators.get_state(generator)
+            generators.seeded_now[key] = generator, self._users_states[key]
             generators.reseed(generator, nth(seed, self._number) >> 1)
             if not self._log.has_drawn(generator):
                 self._seeded_states[key] = generators.encode(generator)

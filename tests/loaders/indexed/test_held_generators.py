@@ -1,6 +1,8 @@
 """Generators that datasets, transforms and samplers hold neither repeat nor stand in the way of a resume."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from lightning_data import DataConnector, DataOptions, shard
 from tests.conformance import assert_resumes_anywhere
-from tests.kit import Ids, Recorder, Stream, seen, trainer, warned
+from tests.kit import Ids, Recorder, Stream, save_every, seen, trainer, warned
 from tests.loops.front_ends import train
 
 ORDER = np.random.default_rng(0).permutation(20).tolist()
@@ -264,3 +266,31 @@ def test_a_sharded_streams_can_be_left_too():
     stream = Shuffles(20)
     stream.rng = np.random.default_rng(0)
     assert epoch_of(shard(stream), options={"seed_dataset_generators": False}, num_workers=2) == ORDER
+
+
+def test_a_checkpoint_has_the_users_state_while_a_loaders_own_thread_is_loading():
+    loading, saved = threading.Event(), threading.Event()
+
+    class Waits(Ids):
+        def __init__(self):
+            self.n, self.rng = 2, random.Random(0)
+
+        def __getitem__(self, i):
+            if i:
+                loading.set()
+                assert saved.wait(20)
+            return i + self.rng.random()
+
+    class OnAThread(DataLoader):
+        def __iter__(self):
+            batches = super().__iter__()
+            with ThreadPoolExecutor(1) as thread:
+                first, second = (thread.submit(next, batches) for _ in range(2))
+                assert loading.wait(20)
+                yield first.result()
+                saved.set()
+                yield second.result()
+
+    trainer(1, max_epochs=2, callbacks=[save_every(1)]).fit(Recorder("whole"), OnAThread(Waits()))
+    trainer(1, max_epochs=2).fit(Recorder("rest"), OnAThread(Waits()), ckpt_path="ckpt/1.ckpt")
+    assert seen("rest") == seen("whole")[1:]
