@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -45,16 +45,18 @@ class Alarm:
             raise RankFailedError(self._heard)
 
     @contextmanager
-    def armed(self, ended: threading.Event) -> Iterator[None]:
-        """Sets ``ended`` once rank 0 has come through the block. From then on this rank leaves the store alone."""
+    def armed(self, leave_store: Callable[[], None]) -> Iterator[None]:
+        """Calls ``leave_store`` once rank 0 has come through the block, after which the store may go at any time."""
+        ended = threading.Event()
         try:
-            with watcher_thread("alarm", partial(self._watch, ended)), self._interrupts():
+            with watcher_thread("alarm", partial(self._watch, ended, leave_store)), self._interrupts():
                 yield
         except Exception as error:
             if not ended.is_set():
                 self._explain(error)
             raise
         if self._heard is None and not ended.is_set():
+            leave_store()
             self._end()
 
     def _end(self) -> None:
@@ -102,7 +104,7 @@ class Alarm:
             if self.doing and not poll(lambda: self._store.add("failed", 0) >= self._size, _GRACE, self._size):
                 _leave()
 
-    def _watch(self, ended: threading.Event, stop: threading.Event) -> None:
+    def _watch(self, ended: threading.Event, leave_store: Callable[[], None], stop: threading.Event) -> None:
         with suppress(RuntimeError):  # the store has gone with its rank
             while not self._store.check(["failure"]):
                 if stop.wait(self._interval):
@@ -110,6 +112,7 @@ class Alarm:
             message = self._store.get("failure").decode()
             if message == _ENDED:
                 ended.set()
+                leave_store()
             else:
                 self._heard = message[1:]
             self._store.add("heard", 1)

@@ -101,7 +101,7 @@ class DistributedRanks(Ranks):
     @contextmanager
     def watching(self) -> Iterator[None]:
         try:
-            with self._alarm.armed(self.exchange.ended):
+            with self._alarm.armed(self.exchange.stop_watching):
                 yield
         except BaseException:
             self._failed = True

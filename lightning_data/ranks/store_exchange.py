@@ -21,7 +21,7 @@ class StoreExchange:
     def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float, check: Callable[[], None]) -> None:
         """``check`` is called while this rank waits, and raises if another rank has failed."""
         self._store, self.rank, self.size, self._timeout, self._check = store, rank, size, timeout, check
-        self.ended = threading.Event()  # set once rank 0 has left the run, after which the store may go at any time
+        self._looking, self._may_look = threading.Lock(), True
 
     def post(self, key: str, value: Any) -> None:
         line = json.dumps(value) + "\n"
@@ -55,10 +55,18 @@ class StoreExchange:
 
         def watch(stop: threading.Event) -> None:
             with suppress(RuntimeError):  # the store has gone with its rank
-                while not stop.wait(watch_interval(self.size)) and not self.ended.is_set():
-                    look()
+                while not stop.wait(watch_interval(self.size)):
+                    with self._looking:
+                        if not self._may_look:
+                            return
+                        look()
 
         return watcher_thread("exchange", watch)
+
+    def stop_watching(self) -> None:
+        """Returns once no thread of `watching` is asking the store, or will ask it again."""
+        with self._looking:
+            self._may_look = False
 
     @property
     def store(self) -> "dist.Store":

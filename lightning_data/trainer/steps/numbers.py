@@ -9,10 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_data.loaders.indexed.loader import IndexedLoader
+from lightning_data.loaders.seeds import EpochSeeds
 from lightning_data.objects.fingerprint import fingerprint
+from lightning_data.objects.parts import datasets_in, samplers_in
+from lightning_data.order.keys import derive_seed
 
 _BEGINNING = 8  # members of a list or an array that are read
 _OF_THE_PROCESS = ("rank", "num_replicas", "pid", "_pid")
+
+
+def samplers_of(loader: IndexedLoader) -> list[Any]:
+    return samplers_in(loader.order.source.whole)
+
+
+def sampler_digest(seeds: EpochSeeds) -> int:
+    return derive_seed(str(seeds.states), str(seeds.sampler.epoch), int(seeds.drawn))
+
+
+def dataset_numbers(loader: IndexedLoader) -> int:
+    return numbers_in([loader.dataset, *datasets_in(loader.dataset, sampled=True)[:32], *loader.listeners.parts[:32]])
 
 
 def numbers_in(parts: list[Any]) -> int:

@@ -9,10 +9,8 @@ from lightning_data.checkpoint.tracker import ResumePoint, Tracker
 from lightning_data.loaders.indexed.loader import IndexedLoader
 from lightning_data.loaders.prepared import PreparedLoader
 from lightning_data.loaders.seeds import EpochSeeds
-from lightning_data.objects.parts import datasets_in, samplers_in
-from lightning_data.order.keys import derive_seed
 from lightning_data.trainer.adapter import Adapter
-from lightning_data.trainer.steps.numbers import numbers_in
+from lightning_data.trainer.steps.numbers import dataset_numbers, numbers_in, sampler_digest, samplers_of
 from lightning_data.trainer.steps.skipping import chooses_own_steps
 
 _OPTIONS = ("threads", "max_bad_samples", "seed_dataset_generators")  # those that bear on what a batch holds
@@ -87,15 +85,3 @@ def _draws(loader: PreparedLoader, seeds: EpochSeeds) -> DrawsRecord | None:
         dataset_numbers=dataset_numbers(loader),
         own_epochs=sum(bool(watch.of_user(part) or watch.is_left_alone(part)) for part in loader.listeners.parts),
     )
-
-
-def samplers_of(loader: IndexedLoader) -> list[Any]:
-    return samplers_in(loader.order.source.whole)
-
-
-def sampler_digest(seeds: EpochSeeds) -> int:
-    return derive_seed(str(seeds.states), str(seeds.sampler.epoch), int(seeds.drawn))
-
-
-def dataset_numbers(loader: IndexedLoader) -> int:
-    return numbers_in([loader.dataset, *datasets_in(loader.dataset, sampled=True)[:32], *loader.listeners.parts[:32]])

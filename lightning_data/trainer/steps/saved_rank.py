@@ -29,8 +29,7 @@ from lightning_data.randomness import generators
 from lightning_data.randomness.draw_log import DrawLog
 from lightning_data.randomness.run_seeds import RunSeeds
 from lightning_data.trainer.combined_loader import is_combined
-from lightning_data.trainer.steps.numbers import numbers_in
-from lightning_data.trainer.steps.records import dataset_numbers, sampler_digest, samplers_of
+from lightning_data.trainer.steps.numbers import dataset_numbers, numbers_in, sampler_digest, samplers_of
 from lightning_data.trainer.steps.saved_run import Route, SavedRun, refusal
 from lightning_data.workers.static.renewal import only_seeds
 
