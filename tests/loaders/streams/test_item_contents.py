@@ -116,7 +116,7 @@ def test_an_incomplete_state_is_found_out_in_slotted_batches(workers):
     assert not notes
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")  # torch 2.4, on unpickling a tensor
 @pytest.mark.parametrize(("collate", "reason"), [(opaque, "cannot be read"), (Slotted, "checkpoint's format")])
 def test_a_state_that_cannot_be_checked_is_used_and_the_report_says_so(collate, reason, format_2):
     before, state = format_2(lambda: stopped(DataLoader(Buffered(1), 4, collate_fn=collate)))
