@@ -129,9 +129,16 @@ def _members(old: _Value, new: _Value) -> int:
 
 def _size_to_copy(value: Any) -> int:
     """Returns the size of a list or an array that may be shuffled in place, and that no other process shares."""
-    if type(value) is np.ndarray and value.ndim and value.flags.owndata and value.flags.writeable:
+    if type(value) is np.ndarray and value.ndim and value.flags.writeable and _is_private(value):
         return value.size
     return len(value) if type(value) is list else 0
+
+
+def _is_private(memory: Any) -> bool:
+    """Returns whether an array's memory is this process's own. One that was unpickled may lie in the pickle's bytes."""
+    if isinstance(memory, np.ndarray):
+        return memory.base is None or _is_private(memory.base)
+    return _is_private(memory.obj) if isinstance(memory, memoryview) else isinstance(memory, bytes | bytearray)
 
 
 def _differs(value: Any, copy: Any) -> bool:

@@ -47,10 +47,11 @@ def test_a_slow_start_is_told_from_slow_samples(slow, advice):
             time.sleep(0.05 * (slow == "samples"))
             return i
 
-    run = trainer(1, max_epochs=2)
-    run.fit(
-        Recorder(), DataLoader(Slow(12), num_workers=1, worker_init_fn=lambda _: time.sleep(0.6 * (slow == "start")))
-    )
+    def start(_):
+        time.sleep(0.6 * (slow == "start"))
+
+    run = trainer(1, max_epochs=2)  # a fork server, the default from Python 3.14, would be a slow start by itself
+    run.fit(Recorder(), DataLoader(Slow(12), num_workers=1, worker_init_fn=start, multiprocessing_context="fork"))
     (row,) = run.data_report()
     assert re.search(advice, row["advice"]) and "up to 1" not in row["advice"]
     assert (row["startup_share"][0] > row["wait_share"][0] / 2) == (slow == "start")

@@ -1,6 +1,7 @@
 """What a dataset draws on first use and keeps is as on stock, and no other dataset gets an extra call."""
 
 import multiprocessing
+import pickle
 import queue
 import random
 from functools import cached_property
@@ -161,7 +162,11 @@ class PermutesOnce(ShufflesItsFiles):
         return self.files[i]
 
 
-@pytest.mark.parametrize("kind", [list, np.array])
+def as_in_a_spawned_worker(values):
+    return pickle.loads(pickle.dumps(np.array(values), protocol=5))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, as_in_a_spawned_worker])
 @pytest.mark.parametrize("make", [ShufflesItsFiles, ShufflesOnce, PermutesOnce])
 def test_so_does_a_shuffle_of_what_the_dataset_already_held(make, kind):
     assert list(map(int, epoch_of(make(kind), num_workers=2))) == ORDER
