@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import suppress
 from statistics import median
 
 import psutil
@@ -34,7 +35,8 @@ class Killer(Validating):
 
     def on_train_batch_end(self, *_):
         if self.chance.random() < 0.08 and (workers := psutil.Process().children()):
-            self.chance.choice(workers).kill()
+            with suppress(psutil.NoSuchProcess):  # it may have ended with its epoch just now
+                self.chance.choice(workers).kill()
 
     def on_train_epoch_end(self):
         process = psutil.Process()
