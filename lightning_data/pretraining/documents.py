@@ -1,7 +1,7 @@
 """Turns a user's document into arrays of equal length, or says what is wrong with it."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from reprlib import repr as brief
 from typing import Any
 
@@ -41,6 +41,15 @@ def as_document(value: Any, name: object) -> Document:
 
 def document_length(document: Document) -> int:
     return len(next(iter(document.values())))
+
+
+def check_columns(document: Document, keys: Set[str]) -> None:
+    """Raises unless the document has the keys that an earlier one had."""
+    if document.keys() != keys:
+        raise ValueError(
+            f"`pack` needs the same columns in all documents, and one has {sorted(keys)} while another has"
+            f" {sorted(document)}."
+        )
 
 
 def _is_all_set(mask: Any, name: object) -> bool:

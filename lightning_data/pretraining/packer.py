@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data.pretraining.documents import Document, as_document, document_length
+from lightning_data.pretraining.documents import Document, as_document, check_columns, document_length
 from lightning_data.pretraining.rows import build_row
 
 # Whole documents are chosen from a pool that holds the tokens of so many rows, or at most so many documents.
@@ -81,11 +81,7 @@ class Packer:
 
     def _check(self, document: Document, size: int) -> None:
         self._keys = self._keys or set(document)
-        if document.keys() != self._keys:
-            raise ValueError(
-                f"`pack` needs the same columns in all documents, and one has {sorted(self._keys)} while another has"
-                f" {list(document)}."
-            )
+        check_columns(document, self._keys)
         if not self._split:
             self._check_fits(document, self._read - 1)
         elif size > _LONG:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data.pretraining.documents import Document, document_length
+from lightning_data.pretraining.documents import Document, check_columns, document_length
 
 _NO_LABEL = -100  # the `ignore_index` of torch's losses
 
@@ -19,11 +19,7 @@ def build_row(pieces: Sequence[Document], length: int, pad_value: int) -> dict[s
     """
     keys = pieces[0].keys()
     for piece in pieces:
-        if piece.keys() != keys:
-            raise ValueError(
-                f"`pack` needs the same columns in all documents, and one has {list(keys)} while another has"
-                f" {list(piece)}."
-            )
+        check_columns(piece, keys)
     sizes = np.array([document_length(piece) for piece in pieces], np.int64)
     ends = sizes.cumsum()
     starts, used = ends - sizes, int(ends[-1])

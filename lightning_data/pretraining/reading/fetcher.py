@@ -1,6 +1,5 @@
 """Runs one reader's stages, in a worker or in the rank itself, and answers each request with a batch."""
 
-import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -66,8 +65,7 @@ class _SourceEvents(ReaderEvents):
             add_note(error, f"While {doing}. {log.advice if may_skip(error) else ''}".rstrip())
             raise error
         index = (*self._names, *sample)
-        cause = f"while {doing}, {type(error).__name__}: {error}"[:1000]
-        log.findings.bad[key_of(index)] = BadSample(index, cause, "".join(traceback.format_exception(error)))
+        log.findings.bad[key_of(index)] = BadSample.of(index, error, f"while {doing}, ")
         log.findings.left_out.append(sample[-1])
         if len(log.findings.bad) > log.limit:
             raise _TooManyBadSamplesError

@@ -56,6 +56,11 @@ class BadSample:
     cause: str
     trace: str = ""
 
+    @classmethod
+    def of(cls, index: Any, error: Exception, prefix: str = "") -> "BadSample":
+        cause = f"{prefix}{type(error).__name__}: {error}"[:1000]
+        return cls(index, cause, "".join(traceback.format_exception(error)))
+
 
 @dataclass
 class Repair:
@@ -93,8 +98,7 @@ class SkipRules:
         except Exception as error:
             if not may_skip(error):
                 raise
-            cause = f"{type(error).__name__}: {error}"[:1000]
-            return BadSample(plain_index(index), cause, "".join(traceback.format_exception(error)))
+            return BadSample.of(plain_index(index), error)
 
 
 def candidates(indices: Sequence[Any], spares: Sequence[Any]) -> list[Any]:
